@@ -1,0 +1,105 @@
+"""The models that are timed. All train on Fashion-MNIST."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from examples.fashion import fashion_mnist
+
+
+def dense(*widths, activation=nn.ReLU, dropout=0.0):
+    layers = []
+    for before, after in pairwise((784, *widths)):
+        layers += [nn.Linear(before, after), activation(), *([nn.Dropout(dropout)] if dropout else [])]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], 10))
+
+
+def lenet():
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(16, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Linear(32 * 49, 128), nn.ReLU(), nn.Linear(128, 10),
+    )  # fmt: skip
+
+
+def vgg():
+    def block(before, after):
+        return nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()
+
+    return nn.Sequential(
+        *block(1, 32), *block(32, 32), nn.MaxPool2d(2), *block(32, 64), *block(64, 64), nn.MaxPool2d(2),
+        *block(64, 128), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10),
+    )  # fmt: skip
+
+
+def conv1d():
+    return nn.Sequential(
+        nn.Flatten(1, 2), nn.Conv1d(28, 96, 5, padding=2), nn.GELU(), nn.MaxPool1d(2),
+        nn.Conv1d(96, 96, 3, padding=1), nn.GELU(), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(96 * 7, 10),
+    )  # fmt: skip
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind=nn.GRU, width=128):
+        super().__init__()
+        self.rnn, self.head = kind(28, width, batch_first=True), nn.Linear(width, 10)
+
+    def forward(self, x):
+        return self.head(self.rnn(x[:, 0])[0][:, -1])
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.position = nn.Linear(28, 64), nn.Parameter(torch.randn(28, 64) * 0.02)
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 256, 0.1, batch_first=True) for _ in range(2)))
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.head(self.layers(self.embed(x[:, 0]) + self.position).mean(1))
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    optimizer: partial
+    batch: int
+    steps: int  # in one timed round
+
+    def start(self, device="cpu", seed=0, **options):
+        torch.manual_seed(seed)
+        model = self.build().to(device)
+        return model, self.optimizer(model.parameters(), **options)
+
+    def data(self, steps=None):
+        x, y = fashion_mnist("train")
+        rows = self.batch * (steps or self.steps)
+        return x[:rows], y[:rows]
+
+
+SGD = partial(torch.optim.SGD, lr=0.01)
+MOMENTUM = partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=5e-4)
+ADAM = partial(torch.optim.Adam, lr=1e-3)
+
+MAIN = {
+    "online": Workload(partial(dense, 128, activation=nn.Tanh), SGD, 1, 1536),
+    "mlp": Workload(partial(dense, 256, 128), ADAM, 64, 192),
+    "deep": Workload(partial(dense, 500, 500, 20, 500, 500), ADAM, 100, 64),
+    "wide": Workload(partial(dense, 2048, 2048, dropout=0.5), MOMENTUM, 128, 8),
+    "lenet": Workload(lenet, MOMENTUM, 50, 32),
+    "vgg": Workload(vgg, MOMENTUM, 64, 8),
+    "gru": Workload(Recurrent, ADAM, 64, 32),
+    "transformer": Workload(Transformer, ADAM, 64, 16),
+}
+OTHERS = {
+    "silu-mlp": Workload(partial(dense, 300, 300, 100, activation=nn.SiLU), partial(torch.optim.AdamW, lr=1e-3), 24, 192),
+    "rmsprop": Workload(partial(dense, 256, 128), partial(torch.optim.RMSprop, lr=1e-3), 64, 192),
+    "conv1d": Workload(conv1d, ADAM, 48, 64),
+    "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),
+    "lenet-1": Workload(lenet, SGD, 1, 512),
+}
+WORKLOADS = MAIN | OTHERS

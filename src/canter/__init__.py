@@ -1,0 +1,52 @@
+"""canter trains plain PyTorch models: fast, with right numbers, and without ever losing a step."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from canter import hooks, metrics, optim, schedules
+    from canter.criterion import per_row
+    from canter.data.options import Batches, Precut, standardize
+    from canter.errors import CompileError, NonFiniteError, PeerError, RunError
+    from canter.history import History
+    from canter.hooks.base import Event, Hook
+    from canter.lr_finder import find_lr
+    from canter.objective import Loss, Objective, Phase
+    from canter.runs.folder import Run, read_weights
+    from canter.schedules import per_epoch, per_step
+    from canter.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batches", "CompileError", "Event", "History", "Hook", "Loss", "NonFiniteError", "Objective", "PeerError", "Phase",
+    "Precut", "Run", "RunError", "Trainer", "find_lr", "hooks", "metrics", "optim", "per_epoch", "per_row", "per_step",
+    "read_weights", "schedules", "standardize",
+]  # fmt: skip
+
+# Names load on first use, so that `canter show` never imports torch.
+_HOMES = {
+    "criterion": ["per_row"],
+    "data.options": ["Batches", "Precut", "standardize"],
+    "errors": ["CompileError", "NonFiniteError", "PeerError", "RunError"],
+    "history": ["History"],
+    "hooks.base": ["Event", "Hook"],
+    "lr_finder": ["find_lr"],
+    "objective": ["Loss", "Objective", "Phase"],
+    "runs.folder": ["Run", "read_weights"],
+    "schedules": ["per_epoch", "per_step"],
+    "trainer": ["Trainer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"canter.{home}"), name)
+            return globals()[name]
+    if name in __all__:
+        return importlib.import_module(f"canter.{name}")
+    raise AttributeError(f"module 'canter' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

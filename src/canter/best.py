@@ -1,0 +1,60 @@
+"""The best record of a run, and the weights that earned it."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from canter.errors import check_choice
+
+_HIGHER = {"accuracy", "acc", "f1", "iou", "miou", "recall", "precision", "auc", "auroc", "r2", "dice", "confusion"}
+_LOWER = {"loss", "mae", "mse", "rmse", "error", "perplexity", "nll"}
+
+
+def direction(name: str, mode: str | None) -> int:
+    """1 if lower is better and -1 if higher is: as `mode` says, or else as the figure's name makes plain."""
+    check_choice("mode", mode, (None, "min", "max"))
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    lower, higher = bool(words & _LOWER), bool(words & _HIGHER or re.search(r"top_?\d", name.lower()))
+    if mode is None and not lower and not higher:
+        raise ValueError(f'Is {name!r} better when lower or higher? Say mode="min" or "max" (best_mode= in fit).')
+    return 1 if mode == "min" or (mode is None and lower) else -1
+
+
+def figure(record: Mapping[str, float], name: str, watcher: str) -> float:
+    if name not in record:
+        raise ValueError(f"{watcher} watches {name!r}, but the record has only {', '.join(record)}.")
+    return record[name]
+
+
+class Best:
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.sign = 1
+        self.since = 0  # records up to this step were scored on other data
+        self.record: dict[str, float] | None = None
+        self.weights: dict[str, Any] | None = None
+        self.displaced: tuple[Any, Any] | None = None  # the best before a closing record, which may yet be withdrawn
+
+    def watch(self, name: str | None, sign: int, reset: bool, step: int) -> None:
+        if name is not None and (reset or (name, sign) != (self.name, self.sign)):
+            self.name, self.sign, self.record, self.weights, self.displaced = name, sign, None, None, None
+            self.since = step
+
+    def offer(self, record: dict[str, float], weights: Callable[[], dict[str, Any]], closing: bool) -> None:
+        score = self.sign * record.get(self.name or "", math.nan)
+        if math.isfinite(score) and (self.record is None or score < self.sign * self.record[self.name or ""]):
+            self.displaced = (self.record, self.weights) if closing else None
+            self.weights = None  # free the old copy before making the new one
+            self.record, self.weights = record, weights()
+
+    def settle(self, withdraw: bool) -> None:
+        if withdraw and self.displaced is not None:
+            self.record, self.weights = self.displaced
+        self.displaced = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

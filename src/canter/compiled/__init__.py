@@ -1,0 +1,1 @@
+"""The compiled step: capture by Dynamo, one graph around it, native code by Inductor."""

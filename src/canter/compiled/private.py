@@ -1,0 +1,324 @@
+"""All that canter uses of PyTorch's private interface. The compiler is imported only when it is called for."""
+
+import logging
+import sys
+import tempfile
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from canter import nested
+from canter.errors import CompileError
+
+_optimizers = sys.modules[Optimizer.__module__]
+
+# Eager kernels
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import the compiler
+
+
+class Kernels:
+    """Stand-ins for ATen's CPU kernels. One that returns NotImplemented leaves the call to torch's."""
+
+    def __init__(self, kernels: dict[str, Callable[..., Any]]) -> None:
+        self.kernels, self.users, self.lock = kernels, 0, threading.Lock()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        def serve(ours: Any, theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+            result = ours(*args, **kwargs)
+            return theirs.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
+
+        with self.lock, warnings.catch_warnings(action="ignore"):  # torch remarks on any replaced kernel
+            if not self.users:
+                self.library = torch.library.Library("aten", "IMPL")
+                for name, ours in self.kernels.items():
+                    theirs = torch.library.get_kernel(f"aten::{name}", "CPU")
+                    self.library.impl(name, partial(serve, ours, theirs), "CPU", with_keyset=True)
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.users -= 1
+                if not self.users:
+                    self.library._destroy()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default._op(x, weight, bias, "none", [], "")
+
+
+def multiply_all(tensors: list[Tensor], factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
+    """The kernel that SGD, Adam or AdamW calls with `fused=True`, without the Python around it."""
+    for group in optimizer.param_groups:
+        settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
+        for dtype in (torch.float32, torch.float64):
+            if not (params := [p for p in group["params"] if p.grad is not None and p.dtype == dtype]):
+                continue
+            grads, states = [p.grad for p in params], [optimizer.state.get(p, {}) for p in params]
+            with torch.no_grad():
+                if "momentum" in group:
+                    buffers = [state["momentum_buffer"] for state in states] if group["momentum"] else []
+                    settings |= {key: group[key] for key in ("momentum", "dampening", "nesterov")}
+                    torch._fused_sgd_(params, grads, buffers, is_first_step=False, found_inf=unless, **settings)
+                    continue
+                for state in states if not params[0].is_cpu else ():
+                    state["step"] = state["step"].to(params[0].device)
+                keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+                lists = [[state[key] for state in states if key in state] for key in keys]
+                torch._foreach_add_(lists[3], 1)
+                settings |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1]), "eps": group["eps"]}
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                kernel(params, grads, *lists, amsgrad=group["amsgrad"], found_inf=unless, **settings)  # type: ignore[arg-type]
+                if unless is not None:
+                    torch._foreach_sub_(lists[3], [unless] * len(params))
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# What a graph would miss
+
+
+def is_observed(optimizer: Optimizer) -> bool:
+    """Whether someone has hooked or replaced `step`, so that it must really be called."""
+    hooks = (
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks,
+        _optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks,
+    )  # fmt: skip
+    own = vars(optimizer).get("step")
+    return any(hooks) or not (
+        own is None or getattr(own, "__wrapped__", None) is type(optimizer).step
+    )  # a scheduler's wrapper
+
+
+def hidden_hook(modules: list[nn.Module], params: list[Tensor]) -> str | None:
+    """A kind of hook that Dynamo's guards do not cover, if there is one."""
+    if nn.modules.module._has_any_global_hook():
+        return "a global module hook"
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in params):
+        return "a hook on a parameter"
+    return "a backward hook" if any(m._backward_hooks or m._backward_pre_hooks for m in modules) else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Dynamo
+
+
+def size_hint(size: Any) -> int:
+    """A size that may be symbolic, as a number to choose a rewrite by. It adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
+    tensor._dynamo_static_indices = set(range(tensor.dim())) - set(varying)  # type: ignore[attr-defined]
+
+
+class Guarded:
+    """Calls `fn` through Dynamo, which hands each new graph to `backend` and from then on checks its guards.
+
+    Floats are inputs of the graph from the first call, so that no graph depends on what was captured before it.
+    """
+
+    def __init__(self, fn: Any, backend: Callable[..., Any], recurrent: dict[str, Any]) -> None:
+        import torch._dynamo
+        from torch.fx.experimental import _config as shapes
+
+        # Dynamo keeps its graphs on the code object: a copy keeps them apart from other trainers'.
+        own = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, None, fn.__closure__)
+        self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        self.recurrent = recurrent
+        self.settings: list[tuple[Any, dict[str, Any]]] = [
+            (shapes, {"use_duck_shape": False}),
+            (torch._dynamo.config, {
+                "allow_rnn": True, "skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True,
+                "specialize_float": False, "recompile_limit": 64, "suppress_errors": False,
+            }),
+        ]  # fmt: skip
+
+    def __call__(self, *args: Any) -> Any:
+        vars(torch._VF).update(self.recurrent)
+        try:
+            with ExitStack() as stack:
+                for config, values in self.settings:
+                    stack.enter_context(config.patch(values))
+                return self.call(*args)
+        finally:
+            for name in self.recurrent:
+                del vars(torch._VF)[name]
+
+
+def refuse_effects(module: fx.GraphModule) -> None:
+    """In a backend: raise if the traced code does anything that running its graph alone would not."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    for changed in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
+        is_ours = type(changed).__name__ == "TorchFunctionModeStackVariable"
+        if "Existing" in type(changed.mutation_type).__name__ and not is_ours:
+            raise CompileError(f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)")
+    for node in module.graph.nodes:
+        if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
+            raise CompileError("the model or loss draws from Python's random module")
+        if "checkpoint" in str(node.target) and node.op == "call_function":
+            raise CompileError("the model recomputes activations to save memory, which one graph would undo")
+
+
+def _kind(variable: Any) -> str:
+    return type(variable.value).__name__ if hasattr(variable, "value") else "variable"
+
+
+def is_float(placeholder: fx.Node) -> bool:
+    """Whether this input is a Python float that Dynamo wrapped in a tensor."""
+    return placeholder.meta["grapharg"].pass_arg_as_tensor
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def symbol(size: Any) -> str | None:
+    return str(size.node._expr) if isinstance(size, torch.SymInt) else None
+
+
+def own_error(error: BaseException) -> bool:
+    """Whether Dynamo stopped because the user's code itself raised."""
+    return type(error).__name__ == "TorchRuntimeError" or "Observed" in str(error) or isinstance(error, IndexError)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The compiler logs its failures at length. canter reports them itself, in the plan."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+# Inductor
+
+_SETTINGS = {
+    "size_asserts": False,  # canter keys each program by its inputs' layouts
+    "alignment_asserts": False,
+    "fallback_random": True,  # draw from torch's generator, which is seeded for each step
+    "layout_optimization": False,  # the trace has chosen the layouts
+    "deterministic": True,  # no kernel is chosen by a stopwatch
+    "shape_padding": False,
+    "comprehensive_padding": False,
+    "triton.autotune_pointwise": False,
+    "cpp.vec_isa_ok": True,  # trust the processor's flags: testing them takes seconds in every process
+    "cpp.enable_floating_point_contract_flag": "off",  # the same bits however operations are fused
+}
+
+
+def computed_once(tensor: Tensor) -> Tensor:
+    """Make Inductor store this value, not work it out anew for each element that uses it."""
+    import torch._inductor.inductor_prims as prims
+
+    return prims.force_stride_order(tensor, tensor.stride())
+
+
+def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, list(inputs), config_patches=_SETTINGS)  # type: ignore[return-value]
+
+
+@contextmanager
+def spare_cache() -> Iterator[None]:
+    """Compile into a new folder, since the usual cache may be damaged or read-only."""
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+    from torch._inductor.utils import clear_caches
+
+    if not _spare:
+        _spare.append(tempfile.TemporaryDirectory(prefix="canter-", ignore_cleanup_errors=True))
+    clear_caches()
+    with temporary_cache_dir(_spare[0].name), torch._inductor.config.patch(cpp_cache_precompile_headers=False):
+        yield
+
+
+_spare: list[Any] = []
+
+
+class Program:
+    """`fn` traced on stand-ins for `examples` and compiled. `run` takes tensors laid out like them.
+
+    `varying` names, for each example, the dimensions whose size may change from call to call.
+    """
+
+    def __init__(self, fn: Callable[..., Any], examples: list[Tensor], varying: Sequence[Sequence[int]] = ()) -> None:
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental import symbolic_shapes as shapes
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        self.shapes = shapes.ShapeEnv(duck_shape=False)
+        mode = FakeTensorMode(shape_env=self.shapes)
+        self.varying = [(at, dim) for at, dims in enumerate(varying) for dim in dims]
+        fakes = []
+        for at, tensor in enumerate(examples):
+            kinds = [shapes.DimDynamic["DYNAMIC" if (at, d) in self.varying else "STATIC"] for d in range(tensor.dim())]
+            context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.detach())  # with no base
+            fakes.append(mode.from_tensor(alias, source=ConstantSource(f"input{at}"), symbolic_context=context))
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            self.returned = fn(*tensors)
+            return nested.tensors(self.returned)
+
+        # Inductor caches a graph only inside a tracing context that has a ShapeEnv.
+        with torch._guards.tracing(torch._guards.TracingContext(mode)), torch.no_grad():
+            with mode, enable_python_dispatcher():
+                graph = make_fx(flat, tracing_mode="real", _error_on_data_dependent_ops=True)(*fakes)
+            self.random = any(
+                torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in graph.graph.nodes
+            )
+            try:
+                self.run = inductor(graph, fakes)
+            except Exception:
+                with spare_cache():
+                    self.run = inductor(graph, fakes)
+        sizes: Any = [fakes[at].shape[dim] for at, dim in self.varying]
+        self.guard = self.shapes.produce_guards_expression(sizes) if sizes else None
+        self.fitting: dict[tuple[int, ...], bool] = {}
+
+    def fits(self, tensors: list[Tensor]) -> bool:
+        """Whether these sizes meet what tracing and compiling assumed of the varying ones."""
+        sizes = tuple(tensors[at].shape[dim] for at, dim in self.varying)
+        if sizes not in self.fitting:
+            self.fitting[sizes] = self.guard is None or self.shapes.evaluate_guards_expression(self.guard, sizes)
+        return self.fitting[sizes]
+
+    def unflatten(self, outputs: Sequence[Tensor]) -> Any:
+        """What `fn` returned, with this call's tensors in it."""
+        rest = iter(outputs)
+        return nested.on_tensors(lambda _: next(rest), self.returned)

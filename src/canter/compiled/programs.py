@@ -1,0 +1,119 @@
+"""The three graphs, each traced from the functions in `canter.step`.
+
+`whole` is a step from gather to running sums. Where Python must come between backward and the update (several
+micro-batches or processes, a hook on gradients, an optimizer with no rule), `gradients` and `update` are its halves.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter import nested, step
+from canter.compiled.capture import Found
+from canter.compiled.update import Update
+from canter.errors import CompileError
+from canter.objective import Outcome
+from canter.recipe import Turn
+from canter.rewrites.graph import Rewrites
+from canter.rewrites.sums import checksum
+
+
+class LayoutMatters(Exception):
+    """The model depends on its tensors' layout, so it must be traced without changing that."""
+
+
+@dataclass
+class Model:
+    """A captured model and loss, with what else a trace depends on."""
+
+    found: Found
+    trained: list[int]  # which of the held tensors the optimizer trains
+    turn: Turn
+    device: torch.device
+    name: str
+    layouts: bool = True
+
+    def differentiate(
+        self, batch: Any, held: list[Tensor], floats: Tensor, deliver: Any = None
+    ) -> tuple[step.Pass, list[Any]]:
+        """The last of `floats` is the loss scale."""
+        held = [t.detach().requires_grad_() if at in self.trained else t for at, t in enumerate(held)]
+        leaves = [held[at] for at in self.trained]
+        *numbers, scale = floats.unbind()
+        constants, rewrites = self.found.constants, Rewrites(self.device, self.layouts)
+
+        def score(batch: Any) -> tuple[Outcome, Any]:
+            with rewrites.layouts:
+                fields, sums = self.found.run(nested.leaves(batch), held, numbers, constants)
+            return Outcome(**fields), sums
+
+        for at, leaf in enumerate(leaves) if deliver else ():
+            leaf.register_post_accumulate_grad_hook(lambda leaf, at=at: deliver(at, leaf))
+        with torch.enable_grad(), rewrites, torch.autograd.set_multithreading_enabled(False):
+            done = step.differentiate(score, self.turn.watched(batch), self.turn, scale, None)
+        if self.layouts and rewrites.layouts.convolves and not rewrites.layouts.safe():
+            raise LayoutMatters
+        if any(leaf.grad is not None and leaf.grad.is_sparse for leaf in leaves):
+            raise CompileError("a gradient is sparse")
+        total = f"total:{self.name}"
+        done.sums[total] = rewrites.bounds.poison(done.sums[total])
+        return done, [leaf.grad for leaf in leaves]
+
+
+def update(
+    rule: Update,
+    limit: float | None,
+    params: list[Tensor],
+    grads: list[Any],
+    total: Tensor,
+    count: Tensor,
+    kept: dict[str, Any],
+) -> Tensor:
+    """Clip, check and update. Returns whether the update was applied."""
+    check = total + step.clip([grad for grad in grads if grad is not None], limit, checksum)
+    applied, lost = step.admit(check, count, kept["lost"])
+    kept["lost"].copy_(lost)
+    rule.apply(params, grads, kept["states"], kept["numbers"], applied)
+    return applied
+
+
+def whole(
+    model: Model, rule: Update, limit: float | None, gather: Callable[[Any, Any], Any], fresh: Any, kept: dict[str, Any]
+) -> Any:
+    done, grads = model.differentiate(gather(fresh, kept), kept["held"], kept["floats"])
+    total, count = done.sums[f"total:{model.name}"], done.sums[f"count:{model.name}"]
+    applied = update(rule, limit, [kept["held"][at] for at in model.trained], grads, total, count, kept)
+    for key, value in step.only_if(applied, done.sums).items():
+        kept["sums"][key].add_(value)
+    return {"total": total, "count": count, "seen": done.seen, "used": [grad is not None for grad in grads]}
+
+
+def gradients(model: Model, early: list[int], batch: Any, kept: dict[str, Any]) -> Any:
+    """The gradients in `early` are handed over as soon as they exist, to be reduced while backward goes on."""
+    receipts = {}
+
+    def deliver(at: int, leaf: Any) -> None:
+        if at in early:
+            receipts[at] = torch.ops.canter.deliver(leaf.grad, at)
+
+    done, grads = model.differentiate(batch, kept["held"], kept["floats"], deliver if early else None)
+    counted = done.sums[f"count:{model.name}"] > 0
+    grads = [None if grad is None or at in receipts else torch.where(counted, grad, 0) for at, grad in enumerate(grads)]
+    return {"pass": done, "grads": grads, "receipts": receipts}
+
+
+receivers: list[Callable[[Tensor, int], None]] = []  # the last one takes the running graph's early gradients
+
+
+def _deliver(grad: Tensor, at: int) -> Tensor:
+    receivers[-1](grad, at)
+    return grad.new_empty(())
+
+
+_library = torch.library.Library("canter", "FRAGMENT")
+_library.define("deliver(Tensor grad, int at) -> Tensor")
+_library.impl("deliver", _deliver, "CompositeExplicitAutograd")
+_library.impl("deliver", lambda grad, at: grad.new_empty(()), "Meta")

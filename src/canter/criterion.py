@@ -1,0 +1,133 @@
+"""Calls a criterion on targets as users hold them, and learns what count its result is a mean over.
+
+A criterion may be any callable, so the call is watched: whichever torch loss function it reaches shows
+its reduction, class weights and ignored label.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+IGNORED = -100
+_BY_CLASS = (F.cross_entropy, F.nll_loss)
+_BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+_BY_ELEMENT = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, *_BINARY)
+_SUMS = (torch.sum, Tensor.sum)
+_KEEPING_SUMS = (Tensor.add, Tensor.mul, Tensor.neg, Tensor.__add__, Tensor.__mul__, Tensor.__rmul__, Tensor.__neg__)
+
+
+@dataclass(frozen=True)
+class PerRow:
+    criterion: Callable[[Any, Any], Tensor]
+
+
+def per_row(criterion: Callable[[Any, Any], Tensor]) -> PerRow:
+    """Divide a summed criterion by the batch's rows. One that is already a mean is not divided again."""
+    return PerRow(criterion)
+
+
+class Findings:
+    """What one call of a criterion showed."""
+
+    def __init__(self, target: Any, labels: tuple[float, float] | None) -> None:
+        self.target = target
+        self.labels = labels  # the least and greatest target of the whole set, where they are known
+        self.counts: list[Any] = []
+        self.sums: list[Tensor] = []
+        self.ignored = IGNORED
+        self.threshold: float | None = None  # set by a binary loss: outputs above it mean "yes"
+
+    def is_sum(self, value: Any) -> bool:
+        return any(value is total for total in self.sums)
+
+
+def call(criterion: Any, output: Any, target: Any, labels: tuple[float, float] | None) -> tuple[Tensor, Findings]:
+    findings = Findings(align(output, target), labels)
+    if criterion in _BY_CLASS or criterion in _BY_ELEMENT:
+        return _watch(findings, criterion, (output, findings.target), {}), findings
+    with _Watcher(findings):
+        loss = criterion(output, findings.target)
+    return loss, findings
+
+
+def align(output: Any, target: Any) -> Any:
+    """Targets N beside outputs N×1, or the reverse, are N pairs and never an N×N broadcast."""
+    if isinstance(output, Tensor) and isinstance(target, Tensor) and output.dim() != target.dim():
+        sizes = [[size for size in tensor.shape if size != 1] for tensor in (output, target)]
+        if sizes[0] == sizes[1]:
+            return target.reshape(output.shape)
+    return target
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__()
+        self.findings = findings
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _watch(self.findings, func, args, kwargs or {})
+
+
+def _watch(findings: Findings, func: Any, args: Any, options: dict[str, Any]) -> Any:
+    if func in _BY_CLASS:
+        result = _by_class(findings, func, args[0], args[1], options)
+    elif func in _BY_ELEMENT:
+        result = _by_element(findings, func, args[0], args[1], options)
+    else:
+        result = func(*args, **options)
+    if func in _SUMS or options.get("reduction") == "sum" or (func in _KEEPING_SUMS and findings.is_sum(args[0])):
+        findings.sums.append(result)
+    return result
+
+
+def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    classes = output.shape[min(1, output.dim() - 1)]
+    if target.shape == output.shape:  # rows of probabilities
+        count: Any = output.numel() // classes
+        target = target if target.is_floating_point() else target.to(output.dtype)
+    else:
+        ignored = findings.ignored = options.get("ignore_index", IGNORED)
+        if findings.labels is not None and target is findings.target:
+            least, greatest = findings.labels
+            if (greatest >= classes and greatest != ignored) or (least < 0 and least != ignored):
+                raise ValueError(f"The labels run from {least} to {greatest}. {_label_range(classes)}")
+        if target.dim() == output.dim() and target.shape[1] == 1:
+            target = target.squeeze(1)
+        if target.is_floating_point():
+            target = torch.where(target == target.round(), target, classes)  # 1.5 is no label: let it fail below
+        target = target.long()
+        counted = target != ignored
+        if options.get("weight") is not None:
+            counted = counted * options["weight"][target.clamp(0, classes - 1)]
+        count = counted.sum()
+    if options.get("reduction", "mean") == "mean":
+        findings.counts.append(count)
+    try:
+        return func(output, target, **options)
+    except IndexError as error:
+        raise ValueError(f"A label is out of range. {_label_range(classes)}") from error
+
+
+def _label_range(classes: int) -> str:
+    return f"The model scores {classes} classes, so labels must be whole numbers from 0 to {classes - 1}."
+
+
+def _by_element(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    target = align(output, target)
+    if target.shape != output.shape:
+        raise ValueError(
+            f"{func.__name__} compares element by element, but the model's output has shape {tuple(output.shape)} "
+            f"and the target {tuple(target.shape)}."
+        )
+    if not target.is_floating_point():
+        target = target.to(torch.promote_types(output.dtype, torch.float32))
+    if func in _BINARY:
+        findings.threshold = 0.5 if func is F.binary_cross_entropy else 0.0
+    if options.get("reduction", "mean") == "mean":
+        findings.counts.append(output.numel())
+    return func(output, target, **options)

@@ -1,0 +1,90 @@
+"""From any form of data to a `Source`."""
+
+from collections.abc import Iterable
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from canter.data import orders
+from canter.data.collate import collate
+from canter.data.columns import Columns, holds_arrays
+from canter.data.options import Batches, Precut
+from canter.data.rows import Arrays, Loading, Records
+from canter.data.source import Context, Source
+from canter.data.streams import Stream
+
+_WORKER_SETTINGS = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+
+
+def _is_dataset(data: Any) -> bool:
+    indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return indexable and not isinstance(data, (list, IterableDataset)) and not holds_arrays(data)
+
+
+def is_rows(data: Any) -> bool:
+    """Whether it needs a batch size."""
+    return holds_arrays(data) or _is_dataset(data)
+
+
+def open_source(data: Any, batch_size: int | None, context: Context) -> Source:
+    if isinstance(data, (str, bytes, PathLike)) or not (
+        is_rows(data) or isinstance(data, (Iterable, Batches, Precut)) or callable(data)
+    ):
+        raise TypeError(f"Data must be arrays, a Dataset, or an iterable of batches, but it is {data!r:.80}.")
+    if is_rows(data):
+        if batch_size is None:
+            raise ValueError("The data is rows (arrays or a Dataset), so fit needs batch_size=.")
+        return _from_rows(data, Batches(data, batch_size), context)
+    if batch_size is not None and context.training:
+        raise ValueError(
+            f"batch_size={batch_size} was given, but a {type(data).__name__} is taken as ready batches. Leave it out; "
+            "or pass arrays as a tuple (x, y), or a list of rows as canter.Batches(rows, size)."
+        )
+    if isinstance(data, Batches):
+        return _from_rows(data, data, context)
+    if isinstance(data, Precut):
+        columns = Columns(data.arrays, context.placement, precut=True)
+        return Arrays(data, context, orders.Order(len(columns), columns.cut or 1, context, whole=True), columns)
+    if type(data) is DataLoader and _is_indexed(data):
+        return _from_loader(data, context)
+    return Stream(data, context)
+
+
+def _is_indexed(loader: DataLoader[Any]) -> bool:
+    """Whether its batches are lists of row numbers that can be written down for an epoch."""
+    batcher = loader.batch_sampler
+    sized = hasattr(batcher, "__len__") and hasattr(getattr(batcher, "sampler", batcher), "__len__")
+    return sized and not isinstance(loader.dataset, IterableDataset)
+
+
+def _from_rows(data: Any, options: Batches, context: Context) -> Source:
+    rows = options.rows
+    if type(rows) is TensorDataset and options.collate is None:
+        rows = rows.tensors
+    columns = Columns(rows, context.placement) if holds_arrays(rows) else None
+    if columns is not None and (options.collate or options.pad is not None or callable(options.lengths)):
+        raise ValueError("collate=, pad= and a lengths function are for a Dataset or a list of rows, not for arrays.")
+    if columns is None and not (_is_dataset(rows) or isinstance(rows, list)):
+        raise TypeError(f"Batches takes arrays, a Dataset or a list of rows, but got a {type(rows).__name__}.")
+    count, lengths = len(rows if columns is None else columns), None
+    if options.lengths is not None and context.shuffle:
+        given = options.lengths
+        lengths = torch.as_tensor([given(rows[row]) for row in range(count)] if callable(given) else list(given))
+        if len(lengths) != count:
+            raise ValueError(f"lengths has {len(lengths)} entries, but the data has {count} rows.")
+    order = orders.Order(count, options.size, context, options.drop_last and context.training, lengths)
+    if columns is not None:
+        return Arrays(data, context, order, columns, options.transform)
+    loading = Loading(rows, options.collate or partial(collate, pad=options.pad), options.transform)
+    return Records(data, context, order, loading, {"num_workers": options.workers})
+
+
+def _from_loader(loader: DataLoader[Any], context: Context) -> Source:
+    order = orders.of_loader(loader, context)
+    if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate:
+        return Arrays(loader, context, order, Columns(loader.dataset.tensors, context.placement))
+    loading = Loading(loader.dataset, loader.collate_fn, init=loader.worker_init_fn)
+    return Records(loader, context, order, loading, {name: getattr(loader, name) for name in _WORKER_SETTINGS})

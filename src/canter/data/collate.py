@@ -1,0 +1,43 @@
+"""Turns a list of rows into a batch."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+
+def collate(rows: list[Any], pad: Any = None) -> Any:
+    """As torch's default, except that a list of numbers is a vector, and that sequences can be padded."""
+    first = rows[0]
+    if isinstance(first, Mapping):
+        return {key: collate([row[key] for row in rows], _pad_for(pad, key)) for key in first}
+    if isinstance(first, tuple) or (isinstance(first, list) and not _is_numbers(first)):
+        fields = [collate(list(field), _pad_for(pad, at)) for at, field in enumerate(zip(*rows, strict=True))]
+        return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
+    if not isinstance(first, (Tensor, np.ndarray, list)):
+        return default_collate(rows) if isinstance(first, (Number, np.generic)) and not isinstance(first, str) else rows
+    items = [row if isinstance(row, Tensor) else torch.from_numpy(np.array(row)) for row in rows]
+    other = next((item.shape for item in items if item.shape != items[0].shape), None)
+    if other is None:
+        return default_collate(items)
+    if pad is None:
+        raise ValueError(
+            f"Rows differ in shape: {tuple(items[0].shape)} and {tuple(other)}. "
+            "Pad them with canter.Batches(rows, size, pad=0), or give it a collate function."
+        )
+    return pad_sequence(items, batch_first=True, padding_value=pad)
+
+
+def _is_numbers(values: list[Any]) -> bool:
+    if values and isinstance(values[0], list):
+        return all(isinstance(value, list) for value in values) and _is_numbers(values[0])
+    return not values or isinstance(values[0], Number)
+
+
+def _pad_for(pad: Any, key: Any) -> Any:
+    return pad.get(key) if isinstance(pad, Mapping) else pad[key] if isinstance(pad, (tuple, list)) else pad

@@ -1,0 +1,51 @@
+"""What users can say about their data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from canter.errors import check_counts
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    """Rows (arrays, a `Dataset` or a list), and how to cut them into batches of `size`.
+
+    drop_last   In training, leave out the last batch if it is short.
+    workers     Processes that load the rows of a `Dataset` or list.
+    collate     Turns a list of rows into a batch.
+    pad         Pad sequences with this value, or with a tuple or dict of values shaped like a row.
+    lengths     Each row's length, or a function of the row. Shuffled batches then hold rows of like length.
+    transform   A function of each batch, such as an augmentation.
+    """
+
+    rows: Any
+    size: int
+    _: KW_ONLY
+    drop_last: bool = False
+    workers: int = 0
+    collate: Callable[[list[Any]], Any] | None = None
+    pad: Any = None
+    lengths: Sequence[int] | Callable[[Any], int] | None = None
+    transform: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_counts(size=self.size)
+        check_counts(0, workers=self.workers)
+        if self.collate is not None and self.pad is not None:
+            raise ValueError("Give Batches either collate= or pad=: a collate function does its own padding.")
+
+
+@dataclass(frozen=True, eq=False)
+class Precut:
+    """Arrays already cut into batches, shaped steps × batch × …. Shuffling reorders whole batches."""
+
+    arrays: Any
+
+
+def standardize(x: Tensor) -> Tensor:
+    """A `preprocess`: (x − mean) / (std + 1e-8) within each sample, with the n−1 deviation."""
+    flat = x.flatten(1) if x.is_floating_point() else x.flatten(1).float()
+    return ((flat - flat.mean(1, keepdim=True)) / (flat.std(1, keepdim=True) + 1e-8)).reshape(x.shape)

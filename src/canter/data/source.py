@@ -1,0 +1,63 @@
+"""What the loop asks of data: this process's share of the next batches, from a position that can be saved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from canter import seeds
+from canter.data.columns import Placement
+from canter.distributed.world import World
+
+
+@dataclass(frozen=True)
+class Context:
+    """How one data argument is read."""
+
+    placement: Placement
+    world: World
+    seed: int
+    training: bool = False
+    shuffle: bool = False
+    no_lone_row: bool = False  # BatchNorm cannot train on one row, so a lone last row joins the batch before it
+
+    def seed_for(self, use: seeds.Use, *place: int) -> int:
+        return seeds.derive(self.seed, use, self.training, *place)
+
+
+class Source:
+    """Batches, an epoch at a time. A share is None where this process has no rows of a batch."""
+
+    length: int | None = None  # batches in an epoch, if known
+    batch_size: int | None = None
+
+    def __init__(self, data: Any, context: Context) -> None:
+        self.data, self.context = data, context
+        self.epoch = self.position = 0
+        self.over = False  # the epoch's batches are used up
+
+    def take(self, count: int) -> list[Any]:
+        """Up to `count` shares: fewer at the end of the epoch."""
+        raise NotImplementedError
+
+    def spare(self) -> Any:
+        """Any batch, for a process that has no share but must go through a sharded model's motions."""
+        raise NotImplementedError
+
+    def describe(self, budget: int) -> dict[str, Any]:
+        """What tells this data from other data, reading about `budget` bytes of each array."""
+        raise NotImplementedError
+
+    def label_range(self) -> tuple[float, float] | None:
+        return None
+
+    def start(self, epoch: int) -> None:
+        self.epoch, self.position, self.over = epoch, 0, False
+
+    def close(self) -> None:
+        """Let go of worker processes. The position stays."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "position": self.position, "over": self.over}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.start(state["epoch"])
+        self.position, self.over = state["position"], state["over"]

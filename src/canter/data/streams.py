@@ -1,0 +1,134 @@
+"""Ready batches, which come one after another: a list, any iterable, or a function that returns one."""
+
+import logging
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from canter import nested, seeds
+from canter.data import fingerprint
+from canter.data.source import Context, Source
+
+_END = object()
+log = logging.getLogger("canter")
+
+
+class Stream(Source):
+    def __init__(self, data: Any, context: Context) -> None:
+        super().__init__(data, context)
+        if isinstance(data, Sized):
+            with suppress(TypeError):  # a DataLoader has __len__ even when its dataset has not
+                self.length = len(data)
+        self.batch_size = getattr(data, "batch_size", None)
+        self.opened: Any = None if callable(data) and not hasattr(data, "__iter__") else data
+        self.iterator: Iterator[Any] | None = None
+        self.held: list[Any] = []  # a batch that came while looking for the end
+        self.saved: Any = None  # the stream's own state, to go on from
+        self.last: Any = None
+        # Processes split the batches that they hold in common. Once theirs differ, each has its own stream.
+        self.own = context.world.size > 1 and len(set(context.world.gather(self.length))) > 1
+        self.own_from = 0
+
+    def take(self, count: int) -> list[Any]:
+        shares: list[Any] = []
+        while len(shares) < count and not self.over:
+            share = self._share(self.held.pop() if self.held else self._next(self.position))
+            if share is not _END:
+                shares.append(share)
+                self.position += 1
+            self.over = share is _END
+        if not self.over and self.position == self.length and self.context.world.size == 1:
+            self.held = [self._next(self.position)]  # a length is only a promise
+            self.over = self.held[0] is _END
+        if self.over and not self.position:
+            raise ValueError(
+                f"The data gave no batches in epoch {self.epoch + 1}: a generator is used up after one pass. "
+                "Pass a function that returns a new one." if self.last is not None or self.epoch
+                else "The data is empty: it gave no batches. If it is a used-up generator, pass a function that makes one."
+            )  # fmt: skip
+        return shares
+
+    def _next(self, position: int) -> Any:
+        if self.iterator is None:
+            self.iterator = self._open()
+        rank = self.context.world.rank if self.own and position >= self.own_from else 0
+        seeds.seed_all(self.context.seed_for(seeds.Use.DATA, rank, self.epoch, position), self.context.placement.device)
+        return next(self.iterator, _END)
+
+    def _open(self) -> Iterator[Any]:
+        rank = self.context.world.rank if self.own and not self.own_from else 0
+        seeds.seed_all(self.context.seed_for(seeds.Use.ORDER, rank, self.epoch))
+        if self.opened is not self.data:
+            self.opened = self.data()
+            if not hasattr(self.opened, "__iter__") or isinstance(self.opened, (Tensor, tuple, dict)):
+                raise TypeError(
+                    f"The data function must return an iterable of batches, but it gave a {type(self.opened).__name__}. "
+                    "For an endless source, write a generator: `while True: yield batch`."
+                )
+        saved, self.saved = self.saved, None
+        if isinstance(self.opened, Sequence):
+            return map(self.opened.__getitem__, range(self.position, len(self.opened)))
+        if saved is not None:
+            self.opened.load_state_dict(saved)
+        self.iterator = iter(self.opened)
+        if saved is None and self.position:
+            log.info(
+                "The data has no state_dict, so its first %d batches are replayed to find the place.", self.position
+            )
+            for position in range(self.position):
+                if (batch := self._next(position)) is not _END:
+                    self.last = batch
+        return self.iterator
+
+    def _share(self, batch: Any) -> Any:
+        world = self.context.world
+        if batch is not _END:
+            self.last = batch
+        if world.size > 1:
+            mark = -1 if batch is _END else 0 if self.own else fingerprint.of_batch(batch)
+            least, greatest = world.extremes(mark)
+            if greatest == -1:
+                return _END
+            if least != greatest and not self.own:
+                self.own, self.own_from = True, self.position + 1
+            batch = (
+                None
+                if batch is _END
+                else batch
+                if self.own
+                else self._slice(nested.apply(self.context.placement.put, batch))
+            )
+        return batch if batch is _END else nested.apply(self.context.placement.put, batch)
+
+    def _slice(self, batch: Any) -> Any:
+        rows = nested.rows(batch)
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in nested.leaves(batch)):
+            return batch if self.context.world.rank == 0 else None
+        start, stop = self.context.world.part(rows)
+        return nested.apply(lambda leaf: leaf[start:stop], batch) if stop > start else None
+
+    def spare(self) -> Any:
+        if self.last is None:
+            raise ValueError("With shard=True, the stream of every process must give at least one batch.")
+        return nested.apply(self.context.placement.put, self.last)
+
+    def start(self, epoch: int) -> None:
+        super().start(epoch)
+        self.iterator, self.held, self.own_from = None, [], 0
+
+    def describe(self, budget: int) -> dict[str, Any]:
+        data = fingerprint.of_dataset(self.data, budget) if isinstance(self.data, Sequence) else "ready batches"
+        return {"data": data, "batch_size": self.batch_size}
+
+    def state_dict(self) -> dict[str, Any]:
+        # A stream that a function makes anew each epoch has no state to carry past an epoch's end.
+        current = self.iterator is not None or (self.opened is self.data and self.epoch > 0)
+        exact = current and hasattr(self.opened, "state_dict") and all(batch is _END for batch in self.held)
+        saved = self.opened.state_dict() if exact and self.saved is None else self.saved
+        return super().state_dict() | {"stream": saved, "own": self.own, "own_from": self.own_from}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.saved, self.own, self.own_from = state.get("stream"), state.get("own", False), state.get("own_from", 0)

@@ -1,0 +1,123 @@
+"""The processes of a job. With one process, every method here is trivial."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from canter.errors import PeerError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that prints and writes."""
+        return self.rank == 0
+
+    def part(self, rows: int) -> tuple[int, int]:
+        """Where this process's share of a batch starts and stops."""
+        each, extra = divmod(rows, self.size)
+        return self.rank * each + min(self.rank, extra), (self.rank + 1) * each + min(self.rank + 1, extra)
+
+    @contextmanager
+    def talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise PeerError(
+                f"Process {self.rank} of {self.size} lost the others: one of them died or stopped answering. "
+                "Start the job again to resume from its last save."
+            ) from error
+
+    def greatest(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+        with self.talking():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def extremes(self, value: int) -> tuple[int, int]:
+        negated, greatest = self.greatest(-value, value)
+        return -negated, greatest
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in rank order. Tensors in it should be on the CPU."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.talking():
+                dist.all_gather_object(values, value)
+        return values
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Do `work` on the first process alone. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        box: list[Any] = [None, None]
+        if self.leads:
+            try:
+                box[0] = work()
+            except Exception as error:
+                box[1] = error
+        with self.talking():
+            dist.broadcast_object_list(box, 0)
+        if box[1] is not None:
+            raise box[1]
+        return box[0]
+
+    def copy_from_leader(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            packed = tensor.detach().contiguous()
+            with self.talking():
+                dist.broadcast(packed, 0)
+            tensor.detach().copy_(packed)
+
+
+def pick_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'device must be "auto" or a torch device such as "cuda", but it is {device!r}.') from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda" or not torch.cuda.is_available():
+        raise ValueError(f'device={device!r} is not available: canter runs on "cpu", and on "cuda" where torch has it.')
+    if chosen.index is not None:
+        return chosen
+    ours = "LOCAL_RANK" in os.environ and not dist.is_initialized()  # another engine has chosen the GPU itself
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) if ours else torch.cuda.current_device())
+
+
+def join(device: torch.device) -> World:
+    """The process group that is already set up, or the one that torchrun's variables describe."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        timeout = timedelta(seconds=float(os.environ.get("CANTER_TIMEOUT", 600)))
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store over restarts, and with it the addresses of the processes that died.
+        store = dist.PrefixStore(f"canter/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return (
+        World(device, dist.get_rank(), dist.get_world_size())
+        if dist.is_available() and dist.is_initialized()
+        else World(device)
+    )

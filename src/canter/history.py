@@ -1,0 +1,105 @@
+"""What a run reported: one record for each validation point."""
+
+import html
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from canter.confusion import Confusion
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHOWN_ROWS = 30
+
+
+class Figures(dict[str, float]):
+    """Named floats. `tables` holds any confusion matrices; `seconds_per_sample` is set by an evaluation."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tables: dict[str, Confusion] = {}
+        self.seconds_per_sample = math.nan
+
+
+def shown(name: str, value: float | None) -> str:
+    """A figure as it is printed everywhere."""
+    if value is None:
+        return ""
+    if name in ("step", "epoch", "skipped"):
+        return f"{int(value):,}"
+    if name.startswith("lr"):
+        return f"{value:.3g}"
+    return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e3 else f"{value:.3e}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"
+
+
+def headline(names: Any) -> list[str]:
+    """The losses and metrics among `names`, without the averages that a confusion matrix brings along."""
+    names = [name for name in names if name.startswith(("train/", "val/"))]
+    minor = {f"{name}/{part}" for name in names for part in ("recall", "precision", "f1", "iou")}
+    return [name for name in names if name not in minor]
+
+
+class History(Mapping[str, list[float]]):
+    """`history["val/loss"]` lists that figure over the `records` that have it."""
+
+    def __init__(self, records: list[dict[str, float]] | None = None) -> None:
+        self.records = records or []
+        self.tables: dict[str, Confusion] = {}  # the latest confusion matrices
+        self.best: dict[str, float] | None = None  # the record whose weights `load_best` gives
+
+    def __getitem__(self, name: str) -> list[float]:
+        values = [record[name] for record in self.records if name in record]
+        if not values:
+            raise KeyError(f"The history has no {name!r}. It has: {', '.join(self) or 'no records yet'}.")
+        return values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(name for record in self.records for name in record))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        last = self.records[-1] if self.records else {}
+        figures = "".join(f", {name}={shown(name, last[name])}" for name in headline(last))
+        return f"History({len(self.records)} records{figures})"
+
+    def to_pandas(self) -> Any:
+        """A data frame with a row for each record."""
+        import pandas as pd
+
+        return pd.DataFrame(self.records)
+
+    def plot(self, *names: str) -> "Figure":
+        """Curves by step: a panel for each named figure, such as "loss", or for all losses and metrics."""
+        from canter.curves import plot
+
+        return plot(self, names)
+
+    def rows(self, most: int = _SHOWN_ROWS) -> list[list[str]]:
+        """A table of text, heads first: the last records, and the best one with a star."""
+        names = ["epoch", "step", *headline(self), *(name for name in self if name.startswith("lr"))]
+        records = self.records[-most:]
+        if self.best is not None and self.best not in records:
+            records = [self.best, *records]
+        body = [
+            [*(shown(name, r.get(name)) for name in names), duration(r["time/seconds"]), "*" if r == self.best else ""]
+            for r in records
+        ]
+        return [[*names, "time", ""], *body]
+
+    def html(self, most: int = _SHOWN_ROWS) -> str:
+        heads, *body = ([html.escape(cell) for cell in row] for row in self.rows(most))
+        rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
+        return f"<table><thead><tr><th>{'</th><th>'.join(heads)}</th></tr></thead><tbody>{rows}</tbody></table>"
+
+    def _repr_html_(self) -> str:
+        return self.html()

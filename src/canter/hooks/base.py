@@ -1,0 +1,120 @@
+"""Hooks watch a run and steer it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from canter.errors import check_choice, check_counts
+
+NEEDS = ("batch", "output", "target", "input_grads", "output_grads")
+
+
+class Event:
+    """What a hook is told. The fields depend on the call; `step` and `epoch` are always there.
+
+    on_grads, on_step    loss, lr, rates, and those of batch, output, target, input_grads, output_grads in `needs`
+    on_grads             also grads (by parameter name; unscaled and not yet clipped) and phase
+    on_eval_batch        batch, output, target, loss
+    on_eval              figures (as `evaluate` returns them); in `fit`, also record
+    on_record            record; closing (true when only the end of `fit` brought it about)
+    on_epoch, on_end     record (the latest, or None)
+    on_start             validates, new_validation (whether there is validation data, and whether it changed)
+    """
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __getattr__(self, name: str) -> Any:
+        fields = vars(self).get("_fields", {})
+        if name not in fields:
+            mend = f'Ask for it in the hook\'s class: needs = ("{name}",).' if name in NEEDS else ""
+            raise AttributeError(f"This event has no {name}, only {', '.join(fields)}. {mend}".strip())
+        return float(fields[name]) if name == "loss" else fields[name]  # only a hook that reads it waits for a GPU
+
+
+class Hook:
+    """Override what you need. A hook with `state_dict` and `load_state_dict` is saved with the run."""
+
+    every: int = 1  # `on_grads` and `on_step` run on the steps whose number this divides
+    needs: Collection[str] = ()
+
+    def on_start(self, trainer: Any, event: Event) -> None:
+        """At the start of `fit`, after any resume."""
+
+    def on_grads(self, trainer: Any, event: Event) -> None:
+        """After backward, before clipping and the update. Changes to the gradients are used."""
+
+    def on_step(self, trainer: Any, event: Event) -> None:
+        """After an update."""
+
+    def on_eval_batch(self, trainer: Any, event: Event) -> None:
+        """After each batch of a validation or of `evaluate`."""
+
+    def on_eval(self, trainer: Any, event: Event) -> None:
+        """After a validation or `evaluate`."""
+
+    def on_record(self, trainer: Any, event: Event) -> None:
+        """After the history has gained a record, with or without a validation."""
+
+    def on_epoch(self, trainer: Any, event: Event) -> None:
+        """After an epoch and its validation."""
+
+    def on_end(self, trainer: Any, event: Event) -> None:
+        """When `fit` has finished or stopped, after its last save."""
+
+    def follow(self) -> None:
+        """After every update, at no cost to the compiled step's pace. It may only read the model."""
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Around each validation in `fit`, and the taking of the best weights."""
+        yield
+
+
+class Hooks:
+    """A trainer's hooks, sorted by the calls that they override."""
+
+    def __init__(self, hooks: Any, trainer: Any) -> None:
+        self.all: list[Hook] = [hooks] if isinstance(hooks, Hook) else list(hooks)
+        self.trainer = trainer
+        for hook in self.all:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"Each of hooks must be an instance of a canter.Hook subclass, but one is {hook!r}.")
+            check_counts(every=hook.every)
+            for need in [hook.needs] if isinstance(hook.needs, str) else hook.needs:
+                check_choice("Each of a hook's needs", need, NEEDS)
+            if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
+                raise TypeError(f"{type(hook).__name__} has state_dict, so it needs load_state_dict too.")
+        calls = [name for name in vars(Hook) if name.startswith("on_") or name == "follow"]
+        self.by_call = {
+            call: [h for h in self.all if getattr(getattr(h, call), "__func__", None) is not getattr(Hook, call)]
+            for call in calls
+        }
+        self.per_step = self.by_call["on_grads"] + self.by_call["on_step"]
+
+    def due(self, call: str, step: int) -> list[Hook]:
+        return [hook for hook in self.by_call[call] if step % hook.every == 0]
+
+    def needs(self, step: int) -> frozenset[str]:
+        return frozenset(need for h in self.per_step if step % h.every == 0 for need in NEEDS if _asks(h, need))
+
+    def steps_until_due(self, step: int) -> int | None:
+        return min((hook.every - step % hook.every for hook in self.per_step), default=None)
+
+    def call(self, call: str, hooks: list[Hook] | None = None, **fields: Any) -> None:
+        event = Event(**{"step": self.trainer.step, "epoch": self.trainer.epoch} | fields)
+        for hook in self.by_call[call] if hooks is None else hooks:
+            getattr(hook, call)(self.trainer, event)
+
+    def stateful(self) -> dict[str, Any]:
+        """Keyed by class, so that adding a hook does not hand another's state to it."""
+        found: dict[str, Any] = {}
+        for hook in self.all:
+            if hasattr(hook, "state_dict"):
+                name = type(hook).__name__
+                found[f"{name}#{sum(key.startswith(f'{name}#') for key in found)}"] = hook
+        return found
+
+
+def _asks(hook: Hook, need: str) -> bool:
+    return need == hook.needs if isinstance(hook.needs, str) else need in hook.needs

@@ -1,0 +1,87 @@
+"""Batches and outputs are tensors nested in tuples, lists, mappings and dataclasses."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nesting with `fn` applied to each leaf."""
+    if isinstance(tree, Tensor):
+        return fn(tree)
+    if isinstance(tree, (tuple, list)):
+        items = [apply(fn, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        entries = {key: apply(fn, item) for key, item in tree.items()}
+        return type(tree)(**entries) if hasattr(tree, "__dataclass_fields__") else entries
+    if hasattr(tree, "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(tree) if field.init]
+        return dataclasses.replace(tree, **{name: apply(fn, getattr(tree, name)) for name in names})
+    return fn(tree)
+
+
+def on_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
+    return apply(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    apply(note, tree)
+    return found
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def refill(tree: Any, values: Iterable[Any]) -> Any:
+    """The same nesting with its leaves replaced, in order."""
+    rest = iter(values)
+    return apply(lambda _: next(rest), tree)
+
+
+def rows(batch: Any) -> int:
+    """How many rows a batch has, going by its target (the last element) or else its first tensor."""
+    if isinstance(batch, Tensor):
+        return batch.shape[0] if batch.dim() else 1
+    if isinstance(batch, (tuple, list)) and batch and isinstance(batch[-1], Tensor) and batch[-1].dim():
+        return batch[-1].shape[0]
+    for tensor in tensors(batch):
+        if tensor.dim():
+            return tensor.shape[0]
+    if isinstance(batch, Mapping):
+        return rows(next(iter(batch.values()), None))
+    if isinstance(batch, (tuple, list)) and batch:
+        return len(batch[0]) if isinstance(batch[0], (tuple, list)) else len(batch)
+    return getattr(batch, "num_graphs", 1)
+
+
+def join(parts: list[Any]) -> Any:
+    """Batches laid end to end. Tensors whose rows differ in shape become a list of rows."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if not first.dim():
+            return torch.stack(parts)
+        if all(part.shape[1:] == first.shape[1:] for part in parts):
+            return torch.cat(parts)
+        return [row for part in parts for row in part]
+    if isinstance(first, list) and (len({len(part) for part in parts}) > 1 or not tensors(first)):
+        return [row for part in parts for row in part]
+    if isinstance(first, (tuple, list)):
+        items = [join(list(column)) for column in zip(*parts, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if isinstance(first, Mapping):
+        entries = {key: join([part[key] for part in parts]) for key in first}
+        return type(first)(**entries) if hasattr(first, "__dataclass_fields__") else entries
+    if hasattr(first, "__dataclass_fields__"):
+        return refill(first, [join(list(column)) for column in zip(*map(leaves, parts), strict=True)])
+    return None if first is None else parts

@@ -1,0 +1,181 @@
+"""The forms that `loss` takes, and the one value that they all come down to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter import criterion, nested
+from canter.errors import check_counts
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss computed by `fn(model, batch)`. `eval` replaces it in validation; `needs_grad` keeps autograd on there."""
+
+    fn: Callable[[Any, Any], Any]
+    eval: Callable[[Any, Any], Any] | None = None
+    needs_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A mean with the count that it is over (the batch's rows if None). `output` and `target` feed metrics."""
+
+    mean: Tensor
+    weight: Tensor | float | None = None
+    output: Any = None
+    target: Any = None
+    logs: Mapping[str, Tensor | float] | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One of several losses with an optimizer of its own. It runs on each step whose number `every` divides."""
+
+    loss: Any
+    optimizer: torch.optim.Optimizer
+    every: int = 1
+    schedule: Any = None
+
+    def __post_init__(self) -> None:
+        check_counts(every=self.every)
+
+
+@dataclass
+class Outcome:
+    """One batch's loss: a mean over `weight` things or, if `summed`, a sum over them."""
+
+    loss: Tensor
+    weight: Any
+    output: Any = None
+    target: Any = None
+    logs: Mapping[str, Any] = field(default_factory=dict)
+    summed: bool = False
+    ignored: int = criterion.IGNORED
+    threshold: float | None = None
+
+
+class Scorer:
+    """Runs preprocessing, model and loss on a batch."""
+
+    def __init__(self, model: nn.Module, loss: Any, preprocess: Any) -> None:
+        if isinstance(loss, type) or not (
+            loss is None or callable(loss) or isinstance(loss, (Objective, criterion.PerRow))
+        ):
+            raise TypeError(
+                "loss must be a criterion such as F.cross_entropy or nn.MSELoss(), a canter.Objective, "
+                f"a dict of canter.Phase, or None, but it is {loss!r}."
+            )
+        self.model, self.loss, self.preprocess = model, loss, preprocess
+        self.labels: tuple[float, float] | None = None
+        self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
+        self.predicts_next = self.hugging_face and any(
+            type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")) for module in model.modules()
+        )
+
+    def __call__(self, batch: Any, training: bool) -> Outcome:
+        if self.loss is None:
+            outcome = self._own_loss(self._prepared(batch))
+        elif isinstance(self.loss, Objective):
+            fn = self.loss.fn if training or self.loss.eval is None else self.loss.eval
+            outcome = _read(fn(self.model, self._prepared(batch)), batch)
+        else:
+            outcome = self._criterion(batch, training)
+        if not isinstance(outcome.loss, Tensor) or outcome.loss.numel() != 1:
+            found = f"has shape {tuple(outcome.loss.shape)}" if isinstance(outcome.loss, Tensor) else "is no tensor"
+            raise ValueError(f"The loss must be a scalar tensor, but it {found}. Return its mean.")
+        if outcome.loss.dim():
+            outcome.loss = outcome.loss.reshape(())
+        return outcome
+
+    def forward(self, inputs: Any) -> Any:
+        """The model's output for inputs alone."""
+        inputs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
+        return self._spread(self._preprocessed(inputs))
+
+    def _spread(self, inputs: Any) -> Any:
+        if isinstance(inputs, (tuple, list)):
+            return (
+                self.model(**inputs[0]) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else self.model(*inputs)
+            )
+        return self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+
+    def _preprocessed(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self.preprocess is None:
+            return inputs
+        with torch.set_grad_enabled(any(tensor.requires_grad for tensor in nested.tensors(inputs))):
+            result = self.preprocess(*inputs)
+        return result if isinstance(result, tuple) else (result,)
+
+    def _prepared(self, batch: Any) -> Any:
+        """A whole batch, with its inputs preprocessed."""
+        if self.preprocess is None:
+            return batch
+        if not isinstance(batch, (tuple, list)):
+            return self._preprocessed((batch,))[0]
+        inputs = max(1, len(batch) - 1)
+        return (*self._preprocessed(tuple(batch[:inputs])), *batch[inputs:])
+
+    def _criterion(self, batch: Any, training: bool) -> Outcome:
+        if not isinstance(batch, (tuple, list)) or len(batch) < 2:
+            raise ValueError(
+                f"With a criterion, a batch is a tuple (inputs..., target), but this one is a {type(batch).__name__} "
+                "with no target at its end. Pass (x, y), or give loss=canter.Objective(fn) to read the batch yourself."
+            )
+        output = self.forward(batch[:-1])
+        if self.hugging_face and hasattr(output, "logits"):
+            output = output.logits
+        divide = isinstance(self.loss, criterion.PerRow)
+        fn = self.loss.criterion if divide else self.loss
+        loss, found = criterion.call(fn, output, batch[-1], self.labels if training else None)
+        summed = found.is_sum(loss)
+        weight = found.counts[0] if len(found.counts) == 1 and not summed else nested.rows(batch)
+        if divide and summed:
+            loss, summed = loss / weight, False
+        return Outcome(loss, weight, output, found.target, {}, summed, found.ignored, found.threshold)
+
+    def _own_loss(self, batch: Any) -> Outcome:
+        result = self._spread(batch)
+        target = batch[-1] if isinstance(batch, (tuple, list)) and len(batch) > 1 else None
+        if isinstance(result, Loss):
+            return _read(result, batch)
+        if isinstance(result, (tuple, list)) and not hasattr(result, "loss"):
+            scalars = [item for item in result if isinstance(item, Tensor) and item.dim() == 0]
+            rest = [item for item in result if not isinstance(item, Tensor) or item.dim()]
+            loss, output = scalars[0] if len(scalars) == 1 else None, rest[0] if rest else None
+        elif isinstance(result, Tensor):
+            loss, output = result if result.numel() == 1 else None, None
+        elif isinstance(result, Mapping):
+            loss, output = result.get("loss"), result.get("logits")
+        else:
+            loss, output = getattr(result, "loss", None), getattr(result, "logits", None)
+        if loss is None:
+            raise ValueError(
+                "With loss=None the model must return its own loss: bare, as .loss, or as the one scalar in a tuple. "
+                f"It returned a {type(result).__name__} without one. Give Trainer a loss, or put labels in the batch."
+            )
+        weight: Any = nested.rows(batch)
+        if isinstance(batch, Mapping) and "labels" in batch:
+            target = batch["labels"]
+            if self.hugging_face and output is not None and target.shape == output.shape[:-1]:
+                if self.predicts_next:
+                    target = nn.functional.pad(target[..., 1:], (0, 1), value=criterion.IGNORED)
+                output, target = output.flatten(0, -2), target.flatten()
+                weight = (target != criterion.IGNORED).sum()
+        return Outcome(loss, weight, output, target)
+
+
+def _read(result: Any, batch: Any) -> Outcome:
+    """What an objective returned."""
+    if isinstance(result, Loss):
+        weight = nested.rows(batch) if result.weight is None else result.weight
+        return Outcome(result.mean, weight, result.output, result.target, result.logs or {})
+    if isinstance(result, Mapping):
+        if "loss" not in result:
+            raise ValueError(f'The objective returned a dict with no "loss" to optimise: it has {list(result)}.')
+        logs = {name: value for name, value in result.items() if name != "loss"}
+        return Outcome(result["loss"], nested.rows(batch), logs=logs)
+    return Outcome(result, nested.rows(batch))

@@ -1,0 +1,89 @@
+"""Eager work on an optimizer and its gradients, in as few kernels as torch offers."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from canter.compiled import private
+from canter.state import is_sharded, steps_to_host
+
+_FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg"}
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def rates(optimizer: Optimizer, name: str) -> dict[str, float]:
+    """ "lr" for a plain trainer's first group; "lr/1" for its second; "lr/NAME" for a phase."""
+    key = "lr" if name == "loss" else f"lr/{name}"
+    groups = optimizer.param_groups
+    return {f"{key}/{at}" if at else key: float(g["lr"]) for at, g in enumerate(groups) if g.get("lr") is not None}
+
+
+def _values(grad: Tensor) -> Tensor:
+    grad = grad.coalesce().values() if grad.is_sparse else grad
+    return torch.view_as_real(grad) if grad.is_complex() else grad
+
+
+def checksum(grads: list[Tensor]) -> Any:
+    """A number that is finite if all the gradients are."""
+    if all(type(g) is Tensor and g.is_cpu for g in grads):
+        return sum(_values(g).sum(dtype=torch.promote_types(g.dtype.to_real(), torch.float32)).item() for g in grads)
+    return joint_norm(grads)
+
+
+def joint_norm(grads: list[Tensor]) -> Tensor:
+    groups = [[_values(g) for g in grads if is_sharded(g) == sharded] for sharded in (False, True)]
+    norms: list[Any] = [torch.nn.utils.get_total_norm(group) for group in groups if group]
+    norms = [norm.full_tensor() if is_sharded(norm) else norm for norm in norms]
+    return norms[0] if len(norms) == 1 else torch.hypot(*norms)
+
+
+def multiply(grads: list[Any], factor: Any) -> None:
+    grads = [g.to_local() if is_sharded(g) else g for g in grads]
+    if grads and all(type(g) is Tensor and not g.is_sparse for g in grads):
+        private.multiply_all(grads, factor.to(grads[0].dtype) if isinstance(factor, Tensor) else factor)
+    else:
+        for grad in grads:
+            grad.mul_(factor)
+
+
+def _can_fuse(optimizer: Optimizer) -> bool:
+    """torch's fused kernels walk memory in step, so each parameter, gradient and buffer must be laid out alike."""
+    key = _FUSED_STATE.get(type(optimizer))
+    if key is None:
+        return False
+    for group in optimizer.param_groups:
+        chosen = group["foreach"] is not None or group["fused"] is False or group["differentiable"]
+        if chosen or group.get("capturable") or isinstance(group["lr"], Tensor):
+            return False
+        for p in group["params"]:
+            if (grad := p.grad) is None:
+                continue
+            if type(grad) is not Tensor or p.dtype not in (torch.float32, torch.float64) or grad.is_sparse:
+                return False
+            buffer = optimizer.state.get(p, {}).get(key) if group.get("momentum", True) else p
+            if buffer is None or not p.stride() == grad.stride() == buffer.stride():
+                return False
+    return True
+
+
+def step(optimizer: Optimizer, unless: Tensor | None = None) -> None:
+    """`optimizer.step()`, fused if the user left that open. A fused step on a GPU is void where `unless` is true."""
+    if private.is_observed(optimizer) or not _can_fuse(optimizer):
+        optimizer.step()
+    else:
+        private.fused_step(optimizer, None if unless is None else unless.float())
+
+
+def hand_back(optimizer: Optimizer) -> None:
+    """Leave the optimizer as its own `step` would have, and drop the last gradients."""
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            p.grad = None
+    steps_to_host(optimizer)

@@ -1,0 +1,117 @@
+"""Speed without a compiler. The first pass is plain and is surveyed; later ones use the rewrites that it calls for."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter import nested
+from canter.compiled import private
+from canter.rewrites import dropout, products
+from canter.rewrites.layout import Layouts
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Cost:
+    """What one forward and backward is made of."""
+
+    calls: int = 0
+    bytes: int = 0  # read and written by all but products and convolutions, which compiling does not speed up
+    kernels: bool = False  # it has products or masks large enough for our kernels
+    layouts: bool = False
+
+
+class _Survey(private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cost = Cost()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.cost.calls += 1
+        if func in (aten.mm.default, aten.addmm.default):
+            self.cost.kernels |= products.suits(*args[-2:])
+        elif func is aten.bernoulli_.float:
+            self.cost.kernels |= args[0].is_cpu and args[0].numel() >= dropout.LARGE
+        if not getattr(func, "is_view", True):
+            heavy = any(word in func.name() for word in ("mm", "convolution", "embedding", "rnn", "attention"))
+            touched = nested.tensors(result if heavy else (args, result))
+            self.cost.bytes += sum(t.numel() * t.element_size() for t in touched)
+        return result
+
+
+class _Here(threading.local):
+    active = False  # our kernels serve canter's own passes; all other code gets torch's
+
+
+_here = _Here()
+
+
+def _mm(a: Tensor, b: Tensor) -> Any:
+    return products.onednn(a, b) if _here.active and products.suits(a, b) else NotImplemented
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    fits = _here.active and beta == alpha == 1 and bias.shape == b.shape[1:] and bias.dtype == b.dtype
+    return products.onednn(a, b, bias) if fits and products.suits(a, b) else NotImplemented
+
+
+def _bernoulli_(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    fits = _here.active and generator is None and 0 < p < 1 and x.numel() >= dropout.LARGE
+    return dropout.fill(x, p) if fits else NotImplemented
+
+
+_KERNELS = private.Kernels({"mm": _mm, "addmm": _addmm, "bernoulli_.float": _bernoulli_})
+
+
+class Tuning:
+    """A context around each pass, inside one `session()`."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.off = any(map(private.is_compiled, model.modules()))  # the user's own compiler must not meet our modes
+        self.cost: Cost | None = None
+        self.surveyed: Callable[..., None] = lambda cost: None
+        self.holding = False
+        self.watchers: tuple[_Survey | None, Layouts | None] = None, None
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with ExitStack() as self.stack:
+            self.holding = False
+            yield
+
+    def __enter__(self) -> None:
+        cost = self.cost
+        if cost is None and self.off:
+            self.cost = Cost()
+        elif cost is None:
+            self.watchers = _Survey(), Layouts(active=False)
+        elif cost.layouts:
+            self.watchers = None, Layouts(active=True, watch=False)
+        if cost is not None and cost.kernels:
+            if not self.holding:
+                self.stack.enter_context(_KERNELS.installed())
+                self.holding = True
+            _here.active = True
+        for mode in self.watchers:
+            if mode is not None:
+                mode.__enter__()
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        _here.active = False
+        survey, layouts = self.watchers
+        for mode in (layouts, survey):
+            if mode is not None:
+                mode.__exit__(kind, *error)
+        if survey is not None and layouts is not None and kind is None:
+            self.cost = survey.cost
+            self.cost.layouts = layouts.convolves and layouts.safe() and self.device.type == "cpu"
+            self.surveyed(self.cost)
+        self.watchers = None, None

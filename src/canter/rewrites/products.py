@@ -1,0 +1,63 @@
+"""Matrix products: through oneDNN where that beats the BLAS, and as plain arithmetic where they are tiny."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter.compiled import private
+
+LARGE = 1 << 21  # multiplications from which oneDNN's set-up is repaid
+_TINY = 1 << 17
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch's BLAS on x86 is Intel's, which uses only half the vector width of other makers' processors."""
+    cpu = torch.cpu.get_capabilities()
+    ready = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    return ready and bool(cpu.get("avx512_f")) and "intel" not in str(cpu.get("cpu_name", "intel")).lower()
+
+
+def suits(a: Tensor, b: Tensor) -> bool:
+    if a.dim() != 2 or b.dim() != 2 or not (a.is_cpu and a.dtype == b.dtype == torch.float32):
+        return False
+    rows, inner, other, columns = map(private.size_hint, (*a.shape, *b.shape))
+    return inner == other and rows * inner * columns >= LARGE and min(rows, inner, columns) >= 8 and onednn_is_faster()
+
+
+def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = b.t()
+    dense = weight.is_contiguous() or b.is_contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return private.onednn_linear(a.contiguous(), weight if dense else weight.contiguous(), bias)
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, for real tensors."""
+    return onednn(a, b, bias) if suits(a, b) else a @ b if bias is None else torch.addmm(bias, a, b)
+
+
+# Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.
+_library = torch.library.Library("canter", "FRAGMENT")
+_library.define("product(Tensor a, Tensor b, Tensor? bias) -> Tensor")
+_library.impl("product", onednn, "CPU")
+_library.impl("product", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+
+
+def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    """In a graph. A product with one row or one term, or a tiny one, fuses with its neighbours as multiply-and-sum."""
+    rows, inner, columns = map(private.size_hint, (*a.shape, b.shape[1]))
+    if a.dtype in (torch.float32, torch.float64) and (1 in (rows, inner) or rows * inner * columns <= _TINY):
+        result = (a[:, :, None] * b[None]).sum(1)
+        return result if bias is None else result + bias
+    if not suits(a, b):
+        return NotImplemented
+    if bias is None or bias.shape == (columns,):
+        return torch.ops.canter.product(a.contiguous(), b, bias)
+    return torch.ops.canter.product(a.contiguous(), b, None) + bias
+
+
+def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    return mm(a, b, bias) if beta == alpha == 1 else NotImplemented

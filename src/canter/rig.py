@@ -1,0 +1,101 @@
+"""A trainer's parts, which outlive each `fit`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from canter import data, evaluation, modes
+from canter.compiled.learner import CompiledLearner
+from canter.data.columns import Placement
+from canter.data.source import Context, Source
+from canter.history import Figures
+from canter.hooks.base import Hooks
+from canter.interrupts import Halt
+from canter.objective import Phase, Scorer
+from canter.recipe import Recipe
+from canter.runs.saver import Saver
+from canter.runs.tree import Tree
+from canter.schedules import Schedule
+from canter.tally import Tally
+
+
+@dataclass
+class Rig:
+    phases: dict[str, Phase]
+    scorers: dict[str, Scorer]
+    schedules: dict[str, Schedule]
+    others: dict[str, nn.Module]  # a criterion or preprocess that is a module
+    recipe: Recipe
+    eval_tally: Tally
+    hooks: Hooks
+    halt: Halt
+    tree: Tree
+    saver: Saver
+    seed: int
+    compile: bool | str
+    shows: bool
+    learners: dict[str, CompiledLearner] = field(
+        default_factory=dict
+    )  # kept from fit to fit, with their compiled graphs
+    batch_size: int = 256  # for evaluation; a fit sets it to its own
+    fits: int = 0
+    trained: bool = False  # this trainer has itself taken a step
+    joined: bool = False
+    replaying: bool = False  # the last fit was a stage that the run has left behind, so the next loads the save anew
+    first_settings: dict[str, Any] = field(default_factory=dict)
+
+    def open(self, given: Any, batch_size: int | None, training: bool = False, shuffle: bool = False) -> Source:
+        model = self.tree.model
+        dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.get_default_dtype() if dtypes else None
+        norms = training and any(module.training and modes.is_batch_norm(module) for module in model.modules())
+        context = Context(Placement(self.recipe.device, dtype), self.recipe.world, self.seed, training, shuffle, norms)
+        return data.open_source(given, batch_size, context)
+
+    def evaluate(self, source: Source, give_up: Callable[[], Any]) -> Figures | None:
+        model = self.tree.model
+        buffers = list(model.buffers()) if self.recipe.world.size > 1 else []
+        own = [buffer.clone() for buffer in buffers]
+        self.recipe.world.copy_from_leader(buffers)  # one model is evaluated: the one that is saved
+        try:
+            return evaluation.evaluate(self.scorers, source, self.recipe, self.eval_tally, self.hooks, give_up)
+        finally:
+            for buffer, before in zip(buffers, own):
+                buffer.copy_(before)
+
+    def join_processes(self) -> None:
+        """Once: give every process the first one's weights, and split them if asked to."""
+        if not self.joined and self.recipe.world.size > 1:
+            modules = [self.tree.model, *self.others.values()]
+            self.recipe.world.copy_from_leader([t for m in modules for t in (*m.parameters(), *m.buffers())])
+            if self.recipe.sharded:
+                from canter.distributed import sharding
+
+                optimizers = [phase.optimizer for phase in self.phases.values() if phase.optimizer is not None]
+                sharding.shard(self.tree.model, optimizers, self.recipe.world)
+        self.joined = True
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """Process-wide settings for repeatable bits, and a preprocess module that learns nothing."""
+        debug, fill = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory
+        benchmark = torch.backends.cudnn.benchmark
+        with ExitStack() as stack:
+            if "preprocess" in self.others:
+                stack.enter_context(modes.kept(self.others["preprocess"]))
+                self.others["preprocess"].eval()
+            if self.recipe.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.recipe.device))
+            try:
+                torch.set_deterministic_debug_mode(max(debug, 1))
+                torch.utils.deterministic.fill_uninitialized_memory = fill and debug > 0
+                torch.backends.cudnn.benchmark = False
+                yield
+            finally:
+                torch.set_deterministic_debug_mode(debug)
+                torch.utils.deterministic.fill_uninitialized_memory = fill
+                torch.backends.cudnn.benchmark = benchmark

@@ -1,0 +1,194 @@
+"""A run folder, held by its one writer."""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from canter.confusion import Confusion
+from canter.errors import RunError, check_counts
+from canter.runs import codec, layout, saves
+from canter.runs.layout import Damaged
+from canter.state import identity
+
+
+@dataclass(frozen=True)
+class Run:
+    """A `run_dir` with options.
+
+    every           Also save every so many steps.
+    minutes         Also save when this long has passed since the last save.
+    keep            How many saves to keep; None keeps all.
+    accept_changes  Go on with the run in the folder even if it began with other settings or data.
+    """
+
+    path: str | PathLike[str]
+    _: KW_ONLY
+    every: int | None = None
+    minutes: float = 5.0
+    keep: int | None = 2
+    accept_changes: bool = False
+
+    def __post_init__(self) -> None:
+        check_counts(every=self.every, keep=self.keep)
+        if not isinstance(self.path, (str, PathLike)) or self.path == "":
+            raise TypeError(f"run_dir must be a path or a canter.Run, but it is {self.path!r}.")
+        if not self.minutes > 0:
+            raise ValueError(f"minutes must be above 0, but it is {self.minutes!r}.")
+
+
+class Folder:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.status: dict[str, Any] = {}
+        self.damaged: list[Path] = []
+        self.written: list[dict[str, float]] | None = None  # the records in the history file
+        self.tables: dict[str, Confusion] | None = None
+
+    def _inspect(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise RunError(f"run_dir {self.path} is a file, not a folder.")
+        self.status = {}
+        try:
+            self.status = layout.read_marked(self.path / layout.STATUS)
+        except Damaged:
+            # The status can be rebuilt from a save. With no save, these files are someone else's, or a run's remains.
+            ours = (layout.STATUS, layout.HISTORY, layout.TABLES, layout.BEST, layout.SAVES)
+            taken = [name for name in ours if (self.path / name).exists()]
+            if taken and not layout.saves(self.path):
+                raise RunError(f"{self.path} holds {taken[0]} but no canter run. Choose another run_dir.") from None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The system drops the lock with the process, so a killed writer leaves none behind."""
+        from filelock import FileLock, Timeout
+
+        self._inspect()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / layout.LOCK, thread_local=False)
+        try:
+            lock.acquire(timeout=0.5)  # `canter show` takes it for an instant
+        except Timeout:
+            raise RunError(
+                f"{self.path} is in use by another trainer. Wait for it, or choose another run_dir."
+            ) from None
+        try:
+            self._inspect()
+            self.written = self.tables = None
+            yield
+        finally:
+            lock.release()
+
+    def newest(self) -> str | None:
+        found = layout.saves(self.path)
+        return found[-1].path.name if found else None
+
+    def newest_whole(self) -> Path | None:
+        """The save to resume from, or None for a run that has not saved yet."""
+        faults, self.damaged = [], []
+        for save in reversed(layout.saves(self.path)):
+            try:
+                saves.verify(save.path)
+            except Damaged as fault:
+                faults.append(str(fault))
+                self.damaged.append(save.path)
+                continue
+            if faults:
+                warnings.warn(f"{faults[0]} Going back to the save at step {save.step}.", stacklevel=2)
+            return save.path
+        if faults or self.status.get("saved"):
+            why = faults[0] if faults else "Its saves are gone."
+            raise RunError(f"No whole save is left in {self.path}. {why} To start afresh, choose another run_dir.")
+        return None
+
+    def next_save(self, step: int) -> Path:
+        found = layout.saves(self.path)
+        return self.path / layout.SAVES / layout.save_name(found[-1].serial + 1 if found else 1, step)
+
+    def prune(self, keep: int | None) -> None:
+        """Call this only once a new save is safe."""
+        for path in [*self.damaged, *(self.path / layout.SAVES).glob(".*.tmp")]:
+            shutil.rmtree(path, ignore_errors=True)
+        self.damaged = []
+        for save in layout.saves(self.path)[:-keep] if keep else ():
+            saves.remove(save.path)
+
+    def report(self, **fields: Any) -> None:
+        status = {"canter_format": layout.FORMAT, **self.status, **fields}
+        if status != self.status:
+            layout.replace(self.path / layout.STATUS, lambda path: path.write_text(json.dumps(status, indent=1)))
+            self.status = status
+
+    def follow(self, records: list[dict[str, float]]) -> None:
+        """Make the history file hold these records. It is changed in place, so that `tail -f` keeps up."""
+        path = self.path / layout.HISTORY
+        if self.written is None:
+            whole = b"".join(map(layout.history_line, records))
+            with path.open("a+b") as file:
+                file.seek(0)
+                kept = whole if file.read(len(whole)) == whole else b""
+                if file.seek(0, 2) != len(kept):
+                    file.truncate(len(kept))
+                file.write(whole[len(kept) :])
+            self.written = list(records)
+        elif new := records[len(self.written) :]:
+            with path.open("ab") as file:
+                file.write(b"".join(map(layout.history_line, new)))
+            self.written += new
+
+    def publish_tables(self, tables: dict[str, Confusion]) -> None:
+        if tables and tables != self.tables:
+            text = json.dumps({name: {"counts": table.counts, "names": table.names} for name, table in tables.items()})
+            layout.replace(self.path / layout.TABLES, lambda path: path.write_text(text))
+            self.tables = dict(tables)
+
+    def best_mark(self) -> str | None:
+        """Which record the best file holds the weights of."""
+        try:
+            with safe_open(self.path / layout.BEST, "pt") as file:
+                return (file.metadata() or {}).get("best")
+        except (OSError, SafetensorError):
+            return None
+
+    def publish_best(self, weights: dict[str, Any], mark: str) -> None:
+        """A tied weight is stored under its first name alone, as `safetensors.torch.load_model` expects."""
+        names: dict[Any, str] = {}
+        for name, value in weights.items():
+            if isinstance(value, Tensor):
+                names.setdefault(identity(value), name)
+        tensors = codec.storable({name: weights[name] for name in names.values()})
+
+        def write(path: Path) -> None:
+            save_file(tensors, path, {"best": mark})
+            shutil.copymode(self.path / layout.STATUS, path)
+
+        layout.replace(self.path / layout.BEST, write)
+
+
+def find_save(path: str | PathLike[str]) -> Path:
+    """The verified save at `path`, or the newest whole one if it is a run folder."""
+    folder = Folder(path)
+    if (folder.path / layout.SAVES).is_dir() and (newest := folder.newest_whole()) is not None:
+        return newest
+    found = saves.locate(folder.path)
+    saves.verify(found)
+    return found
+
+
+def read_weights(path: str | PathLike[str]) -> dict[str, Any]:
+    """Plain weights for `model.load_state_dict`, from a safetensors file, a save or a run folder, sharded or not."""
+    if not Path(path).expanduser().is_file():
+        return saves.read(find_save(path))["model"]["weights"]
+    try:
+        return load_file(Path(path).expanduser())
+    except SafetensorError as error:
+        raise RunError(f"{path} is not a whole safetensors file ({error}). canter reads no pickles.") from error

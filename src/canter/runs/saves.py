@@ -1,0 +1,134 @@
+"""One save: a folder that is written beside its place, synced, and renamed into it."""
+
+import json
+import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from canter.distributed.world import World
+from canter.errors import RunError
+from canter.runs import codec, layout
+from canter.runs.layout import Damaged
+
+MANIFEST, _STATE, _TENSORS, _SHARDS = "manifest.json", "state.json", "tensors.safetensors", "shards"
+
+
+def _checksum(path: Path) -> list[int]:
+    crc, block = 0, memoryview(bytearray(min(1 << 20, path.stat().st_size + 1)))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(block):
+            crc = zlib.crc32(block[:size], crc)
+        return [file.tell(), crc]
+
+
+def write(path: Path, tree: dict[str, Any], world: World) -> None:
+    """Every process calls this. The first writes, except that each writes its own pieces of sharded tensors."""
+    encoder = codec.Encoder()
+    state = {name: encoder.encode(branch, name) for name, branch in tree.items()}
+    beside = path.with_name(f".{path.name}.tmp")
+
+    def begin() -> None:
+        if path.exists() and not (path / MANIFEST).is_file() and not (path.is_dir() and not any(path.iterdir())):
+            raise RunError(f"{path} exists and is not a canter save, so it is not replaced. Choose another path.")
+        shutil.rmtree(beside, ignore_errors=True)
+        beside.mkdir(parents=True)
+
+    def finish() -> None:
+        shards = {name: [list(tensor.shape), str(tensor.dtype)] for name, tensor in encoder.shards.items()}
+        text = json.dumps({"state": state, "shards": shards}, allow_nan=False)
+        if len(text) > layout.MOST_JSON_BYTES:
+            raise RunError(
+                f"The state holds over {layout.MOST_JSON_BYTES >> 20} MB of JSON. Keep large things as tensors."
+            )
+        (beside / _STATE).write_text(text, "ascii")
+        save_file(codec.storable(encoder.tensors), beside / _TENSORS)
+        shutil.copymode(beside / _STATE, beside / _TENSORS)
+        files = sorted(file for file in beside.rglob("*") if file.is_file())
+        with ThreadPoolExecutor(len(files) + 1) as pool:  # the checksums are taken while the disk is busy
+            syncs = [pool.submit(layout.sync, file) for file in files]
+            sums = {file.relative_to(beside).as_posix(): _checksum(file) for file in files}
+            (beside / MANIFEST).write_text(json.dumps({"canter_format": layout.FORMAT, "files": sums}, indent=1))
+            syncs += [pool.submit(layout.sync, item) for item in {beside / MANIFEST, *(file.parent for file in files)}]
+            for done in syncs:
+                done.result()
+        _move_in(beside, path)
+
+    try:
+        world.lead(begin)
+        if encoder.shards:
+            from canter.distributed import sharding
+
+            sharding.write(beside / _SHARDS, encoder.shards)
+        world.lead(finish)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"Could not save to {path}: {error}. Earlier saves are intact.") from error
+    finally:
+        if world.leads:
+            shutil.rmtree(beside, ignore_errors=True)
+
+
+def _former(path: Path) -> Path:
+    """Where a save waits while a new one takes its name: no system renames a folder over another."""
+    return path.with_name(f"{path.name}.old")
+
+
+def _move_in(beside: Path, path: Path) -> None:
+    if path.exists():
+        remove(_former(path))
+        path.rename(_former(path))
+    beside.rename(path)
+    layout.sync(path.parent)
+    remove(_former(path))
+
+
+def remove(path: Path) -> None:
+    """Take a save's name away first, so that a half-removed one is never mistaken for a damaged one."""
+    if (path / MANIFEST).exists():
+        doomed = path.with_name(f".{path.name}.tmp")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def verify(path: Path) -> None:
+    files = layout.read_marked(path / MANIFEST).get("files")
+    present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
+    if not isinstance(files, dict) or not {_STATE, _TENSORS} <= files.keys():
+        raise Damaged(f"{path / MANIFEST} is damaged.")
+    for name, recorded in files.items():
+        sized = name in present and isinstance(recorded, list) and recorded[:1] == [(path / name).stat().st_size]
+        if not sized or _checksum(path / name) != recorded:
+            raise Damaged(f"{path / name} is damaged: its size or checksum is not what was written.")
+
+
+def locate(path: Path) -> Path:
+    path = _former(path) if not path.exists() and _former(path).exists() else path
+    if not (path / MANIFEST).exists():
+        found = "is not a canter save: a save is a folder with a manifest.json" if path.exists() else "does not exist"
+        raise RunError(f"{path} {found}.")
+    return path
+
+
+def read(path: Path, world: World | None = None, split: bool = False) -> dict[str, Any]:
+    """The tree in a verified save. Sharded tensors come back whole, or with `split` as each process's pieces."""
+    world = world or World(torch.device("cpu"))
+
+    def load() -> Any:
+        content = layout.parse(layout.read_bytes(path / _STATE), path / _STATE)
+        return content["state"], content["shards"], load_file(path / _TENSORS)
+
+    try:
+        state, shards, tensors = world.lead(load)
+        if shards:
+            from canter.distributed import sharding
+
+            specs = {name: (shape, codec.dtype_named(dtype)) for name, (shape, dtype) in shards.items()}
+            tensors |= sharding.read(path / _SHARDS, specs, world if split else None)
+        return codec.decode(state, tensors)
+    except (SafetensorError, KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged: {type(error).__name__}: {error}.") from error

@@ -1,0 +1,168 @@
+"""The state of modules and optimizers, as branches of the run's one state tree."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from canter.errors import RunError
+from canter.rules import RULES
+
+
+def plain_name(name: str) -> str:
+    """A key as it would be had the user not called `torch.compile` on the model or a part of it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def weights(model: nn.Module) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in model.state_dict().items()}
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that are one weight under two names."""
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if local.is_sparse or not local.numel():
+        return (id(tensor),)
+    return local.data_ptr(), local.device, local.dtype, local.shape, local.stride()
+
+
+def snapshot(model: nn.Module) -> dict[str, Any]:
+    """A copy of the weights on the CPU, in which tied weights stay tied."""
+    copies: dict[Any, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if (key := identity(tensor)) not in copies:
+            copies[key] = tensor.clone() if is_sharded(tensor) else tensor.to("cpu", copy=True)
+        return copies[key]
+
+    return {key: copy(value) if isinstance(value, Tensor) else value for key, value in weights(model).items()}
+
+
+def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
+    """All or nothing. A tied weight needs only one of its names."""
+    own = model.state_dict()
+    ties = {identity(v): saved[plain_name(k)] for k, v in own.items() if plain_name(k) in saved and _is_set(v)}
+    found = {k: saved.get(plain_name(k), ties.get(identity(v)) if _is_set(v) else None) for k, v in own.items()}
+    faults = [f"{key} is not in the model" for key in saved.keys() - set(map(plain_name, own))]
+    for key, value in own.items():
+        if isinstance(value, Tensor) and found[key] is None:
+            faults.append(f"{plain_name(key)} is not in the save")
+        elif _is_set(value) and value.shape != found[key].shape:
+            faults.append(f"{plain_name(key)} is {tuple(found[key].shape)} in the save but {tuple(value.shape)} here")
+    if faults:
+        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise RunError(f"The saved weights do not fit the model: {'; '.join(sorted(faults)[:4])}{more}.")
+    for key, value in own.items():
+        if is_sharded(value) and not is_sharded(found[key]):
+            found[key] = _split_like(found[key], value)
+    model.load_state_dict(found)
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+
+
+def _split_like(whole: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+class ModuleState:
+    """Weights, and all else about a module that a run may change: flags, unsaved buffers, plain numbers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.original = self._numbers()
+
+    def _numbers(self) -> dict[tuple[str, str], Any]:
+        return {
+            (plain_name(path), name): value
+            for path, module in self.module.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, (int, float, np.number)) and name != "training" and not hasattr(module, "_orig_mod")
+        }
+
+    def _unsaved_buffers(self) -> dict[str, Tensor]:
+        saved = self.module.state_dict().keys()
+        return {plain_name(name): buffer for name, buffer in self.module.named_buffers() if name not in saved}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": weights(self.module),
+            "buffers": self._unsaved_buffers(),
+            "trained": {plain_name(name): p.requires_grad for name, p in self.module.named_parameters()},
+            "numbers": [[*key, value] for key, value in self._numbers().items() if self.original.get(key) != value],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_weights(self.module, state["weights"])
+        for name, buffer in self._unsaved_buffers().items():
+            if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
+                buffer.copy_(state["buffers"][name])
+        for name, p in self.module.named_parameters():
+            p.requires_grad_(state["trained"].get(plain_name(name), p.requires_grad))
+        modules = {plain_name(path): module for path, module in self.module.named_modules()}
+        for (path, name), value in (self.original | {(p, n): v for p, n, v in state["numbers"]}).items():
+            if path in modules and vars(modules[path]).get(name) != value:
+                setattr(modules[path], name, value)
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+class OptimizerState:
+    """An optimizer's state, with the parameters that it trains outside the model and the groups added on the way."""
+
+    def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
+        self.optimizer, self.model = optimizer, model
+
+    def state_dict(self) -> dict[str, Any]:
+        names = {id(p): plain_name(name) for name, p in self.model.named_parameters()}
+        params = [names.get(id(p), p.detach()) for p in parameters(self.optimizer)]
+        return {"optimizer": self.optimizer.state_dict(), "params": params}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        optimizer, saved = self.optimizer, state["optimizer"]
+        by_name = {plain_name(name): p for name, p in self.model.named_parameters()}
+        for group in saved["param_groups"][len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [by_name[state["params"][index]] for index in group["params"]]})
+        optimizer.load_state_dict(saved | {"state": {}} if _is_torchs(optimizer) else saved)
+        for index, (p, value) in enumerate(zip(parameters(optimizer), state["params"], strict=True)):
+            if isinstance(value, Tensor):
+                p.copy_(value)
+            if _is_torchs(optimizer) and index in saved["state"]:
+                # torch would cast every entry to the parameter's type, and lose its memory layout.
+                optimizer.state[p] = {key: _beside(entry, p) for key, entry in saved["state"][index].items()}
+        steps_to_host(optimizer)
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is Optimizer.load_state_dict
+
+
+def _beside(entry: Any, p: Tensor) -> Any:
+    if isinstance(entry, list):
+        return [_beside(item, p) for item in entry]
+    if not isinstance(entry, Tensor) or is_sharded(entry):
+        return entry
+    if entry.shape != p.shape or entry.is_sparse:
+        return entry.to(p.device)
+    return _split_like(entry, p) if is_sharded(p) else torch.empty_like(p, dtype=entry.dtype).copy_(entry)
+
+
+def steps_to_host(optimizer: Optimizer) -> None:
+    """torch's unfused optimizers keep their step counts on the CPU."""
+    for group in optimizer.param_groups:
+        for p in () if group.get("fused") or group.get("capturable") else group["params"]:
+            for key, entry in optimizer.state.get(p, {}).items():
+                if key in ("step", "mu_product") and isinstance(entry, Tensor) and type(optimizer) in RULES:
+                    optimizer.state[p][key] = entry.cpu()

@@ -1,0 +1,219 @@
+"""Runs steps one after another, and keeps the books: seeds, counts, schedules, and what to do when one fails."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from canter import optimizers, seeds
+from canter.data.source import Source
+from canter.errors import NonFiniteError
+from canter.hooks.base import Hooks
+from canter.interrupts import Halt
+from canter.progress import Progress
+from canter.recipe import Recipe, Stopwatch, Turn
+from canter.schedules import Schedule
+from canter.state import plain_name
+from canter.step import Learner, Result
+
+_MOST_SKIPS_IN_A_ROW = 1000
+_LOOK_EVERY = 0.25  # seconds between looks at a GPU that is not waited for
+
+
+@dataclass(frozen=True)
+class Part:
+    """A phase as it runs."""
+
+    learner: Learner
+    schedule: Schedule
+    every: int
+
+
+@dataclass
+class Stepper:
+    parts: list[Part]
+    recipe: Recipe
+    progress: Progress
+    hooks: Hooks
+    halt: Halt
+    seed: int
+    skip: bool  # whether a non-finite step is skipped or an error
+    profile: bool
+    replan: Callable[[], None]
+    looked: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        recipe = self.recipe
+        recipe.waits = (
+            recipe.device.type == "cpu" or self.skip or recipe.scaler.active or recipe.world.size > 1
+            or any(part.learner.needs_closure for part in self.parts)
+        )  # fmt: skip
+        self.followers = [hook.follow for hook in self.hooks.by_call["follow"]]
+
+    def run(self, source: Source, most: int) -> None:
+        """Up to `most` steps, with no hook due before the last. It returns early at an epoch's end or a halt."""
+        progress, alone = self.progress, self.recipe.world.size == 1
+        began, goal = time.perf_counter(), progress.step + most
+        try:
+            while progress.step < goal and not source.over and not (alone and self.halt.asked):
+                self.replan()
+                hooked = bool(self.hooks.per_step) and self.hooks.steps_until_due(progress.step) == 1
+                turn = self._turn(source, hooked)
+                can_burst = len(self.parts) == 1 and not hooked and not turn.needs
+                if can_burst and (burst := self.parts[0].learner.burst(source, turn)) is not None:
+                    due = self.hooks.steps_until_due(progress.step)
+                    self._run_burst(burst, source, min(goal - progress.step, (due or most + 1) - 1))
+                elif (result := self._step(source, turn)) is not None and hooked:
+                    progress.owed = True
+                    self._call("on_step", self.hooks.due("on_step", progress.step), result)
+        finally:
+            progress.window.spend("train", time.perf_counter() - began)
+        if time.monotonic() > self.looked + _LOOK_EVERY:
+            self.look()
+
+    def _turn(self, source: Source, hooked: bool) -> Turn:
+        recipe, step = self.recipe, self.progress.step + 1
+        turn = Turn(self._seed(), recipe.accumulate > 1 or recipe.world.size > 1, step, self.skip, spare=source.spare)
+        if hooked:
+            turn.needs = self.hooks.needs(step)
+            if due := self.hooks.due("on_grads", step):
+                turn.on_grads = partial(self._show_grads, due)
+        if recipe.tally.needs_outputs:
+            turn.needs |= {"output", "target"}
+        if self.profile:
+            turn.stopwatch = Stopwatch(self.progress.window, recipe.device)
+        return turn
+
+    def _seed(self, use: seeds.Use = seeds.Use.STEP) -> int:
+        return seeds.derive(self.seed, use, self.recipe.world.rank, self.progress.attempts)
+
+    def _step(self, source: Source, turn: Turn) -> Result | None:
+        """One pass through the phases that are due. None if the data ended, or the step was skipped."""
+        progress, began = self.progress, time.perf_counter()
+        batches = source.take(self.recipe.accumulate)
+        progress.window.spend("data", time.perf_counter() - began)
+        if not batches:
+            return None
+        turn.lap(None)
+        self._note_rates()
+        results = []
+        due = [part for part in self.parts if (progress.step + 1) % part.every == 0]
+        for index, part in enumerate(due):
+            turn.seed = seeds.derive(turn.seed, index) if index else turn.seed
+            seeds.seed_all(turn.seed, self.recipe.device)
+            buffers = self._copy_buffers(part.learner)
+            results.append(part.learner.update(batches, turn))
+            if results[-1].failed:
+                for buffer, before in buffers:
+                    buffer.copy_(before)
+                self._fail(part.learner, results[-1], batches)
+                return None
+        for output, target, name in turn.outputs:
+            self.recipe.tally.add_outputs(output, target, name)
+        self.recipe.scaler.note(overflowed=False)
+        self._finish(results[0].rows if results else 0, due)
+        if len(results) == 1:
+            return results[0]
+        return Result(sum(r.loss for r in results), 1, 0, seen=results[-1].seen if results else {})
+
+    def _run_burst(self, burst: Any, source: Any, most: int) -> None:
+        part, progress, halt, device = self.parts[0], self.progress, self.halt, self.recipe.device
+        run, failed, rows, scheduled = burst.run, burst.failed, burst.rows, part.schedule.each_step
+        start = progress.step
+        self._note_rates()
+        try:
+            with torch.no_grad():
+                for _ in range(min(most, burst.steps)):
+                    if burst.random:
+                        seeds.seed_torch(self._seed(), device)
+                    outputs = run()
+                    if failed[0]:
+                        break
+                    if scheduled:
+                        self._note_rates()
+                    self._finish(rows, self.parts)
+                    if halt.asked or (scheduled and not burst.refresh()):
+                        break
+        finally:
+            source.skip(progress.step - start)
+        if failed[0]:
+            self._fail(part.learner, burst.result(outputs), source.take(1))
+
+    def _note_rates(self) -> None:
+        self.progress.rates = {}
+        for part in self.parts:
+            self.progress.rates |= optimizers.rates(part.learner.optimizer, part.learner.name)
+
+    def _finish(self, rows: int, parts: list[Part]) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.attempts += 1
+        progress.samples += rows
+        progress.streak = 0
+        progress.window.steps += 1
+        progress.window.samples += rows
+        for part in parts:
+            if part.schedule.each_step:
+                part.schedule.after_step(progress)
+        for follow in self.followers:
+            follow()
+
+    def _copy_buffers(self, learner: Learner) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """A skipped step must not leave its NaN in BatchNorm's statistics."""
+        may_skip = self.skip or self.recipe.scaler.active
+        return [(b, b.clone()) for b in learner.scorer.model.buffers()] if may_skip else []
+
+    def _fail(self, learner: Learner, result: Result, batches: list[Any]) -> None:
+        progress, scaler, total = self.progress, self.recipe.scaler, float(result.total)
+        learner.lost.zero_()
+        learner.explain(batches)
+        overflowed = scaler.active and not math.isnan(total) and scaler.scale > 2**-24
+        progress.attempts += 1
+        progress.streak += 1
+        if not (overflowed or self.skip) or progress.streak > _MOST_SKIPS_IN_A_ROW:
+            what = "A gradient" if math.isfinite(total) else f"The loss ({total})"
+            raise self._error(what, learner, progress.step + 1)
+        progress.window.skipped += 1
+        if overflowed:
+            scaler.note(overflowed=True)
+
+    def _error(self, what: str, learner: Learner, step: int) -> NonFiniteError:
+        phase = "" if learner.alone else f" in phase {learner.name!r}"
+        mend = f"So were the {_MOST_SKIPS_IN_A_ROW} before it." if self.skip else 'Or pass fit(nonfinite="skip").'
+        return NonFiniteError(
+            f"{what} is not finite at step {step}{phase}. "
+            f"Look for NaN in the data, lower the rate, or set clip=. {mend}"
+        )
+
+    def look(self) -> None:
+        """Wait for the GPU, and raise if a step failed there since the last look."""
+        began = time.perf_counter()
+        for part in () if self.recipe.waits else self.parts:
+            if lost := int(part.learner.lost):
+                part.learner.lost.zero_()
+                self.progress.step = (self.progress.step // part.every - lost + 1) * part.every - 1
+                raise self._error("The loss or a gradient", part.learner, self.progress.step + 1)
+        self.looked = time.monotonic()
+        self.progress.window.spend("train", time.perf_counter() - began)
+
+    def _show_grads(self, hooks: list[Any], learner: Learner, result: Result) -> None:
+        own = {id(p) for p in learner.params()}
+        named = learner.scorer.model.named_parameters()
+        grads = {plain_name(name): p.grad for name, p in named if id(p) in own and p.grad is not None}
+        with torch.no_grad():
+            self._call("on_grads", hooks, result, step=self.progress.step + 1, grads=grads, phase=learner.name)
+
+    def _call(self, call: str, hooks: list[Any], result: Result, **fields: Any) -> None:
+        rates = self.progress.rates
+        self.seed_hooks()
+        self.hooks.call(
+            call, hooks, loss=result.loss, lr=next(iter(rates.values()), None), rates=rates, **result.seen, **fields
+        )
+
+    def seed_hooks(self) -> None:
+        """Hooks draw from a stream of their own, so what they draw is repeatable and changes no step."""
+        seeds.seed_all(self._seed(seeds.Use.HOOK), self.recipe.device)

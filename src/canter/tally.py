@@ -1,0 +1,153 @@
+"""Running sums. A mean travels as its total and its count, and is divided only when it is reported."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter import nested
+from canter.confusion import Confusion
+from canter.criterion import IGNORED
+from canter.distributed.world import World
+from canter.history import Figures
+from canter.metrics import Metric
+from canter.objective import Outcome
+
+Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric; tensors or numbers
+
+
+def add(sums: Sums, more: Sums) -> Sums:
+    return {**sums, **{key: sums[key] + value if key in sums else value for key, value in more.items()}}
+
+
+class Tally:
+    """The figures of one pass over data, or of the steps since the last record."""
+
+    def __init__(self, metrics: Mapping[str, Any], device: torch.device, optional: bool = False) -> None:
+        self.device, self.optional = device, optional  # optional: a loss may give no outputs for the metrics
+        self.sums: dict[str, Tensor] = {}
+        self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
+        # Other people's metrics run outside the compiled step, on the outputs that it hands back.
+        self.objects = {name: copy.deepcopy(m).to(device) for name, m in metrics.items() if hasattr(m, "metric_state")}
+        self.functions = {name: m for name, m in metrics.items() if name not in self.metrics | self.objects}
+        for name, function in self.functions.items():
+            if isinstance(function, type) or not callable(function):
+                raise TypeError(
+                    f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
+                    f"function (output, target), but it is {function!r}."
+                )
+        self.needs_outputs = bool(self.objects or self.functions)
+        self.clear()
+
+    def measure(self, outcome: Outcome, name: str) -> Sums:
+        """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
+        weight, loss = outcome.weight, outcome.loss.detach().double()
+        sums = {f"total:{name}": loss if outcome.summed else loss * weight, f"count:{name}": weight}
+        prefix = _prefix(name)
+        for key, value in outcome.logs.items():
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise ValueError(f"The logged value {key!r} must be a scalar, but has shape {tuple(value.shape)}.")
+                value = value.detach().double().reshape(())
+            sums[f"total:{prefix}{key}"], sums[f"count:{prefix}{key}"] = value * weight, weight
+        if outcome.output is None or outcome.target is None:
+            if not self.optional and (self.metrics or self.needs_outputs):
+                raise ValueError("Metrics need outputs and targets: return canter.Loss(mean, output=..., target=...).")
+            return sums
+        for key, metric in self.metrics.items():
+            output, target = nested.on_tensors(Tensor.detach, (outcome.output, outcome.target))
+            if metric.classifies and outcome.threshold is not None:
+                output, target = output.reshape(-1) - outcome.threshold, target.reshape(-1)
+            if metric.classifies and outcome.ignored != IGNORED:
+                target = torch.where(target == outcome.ignored, IGNORED, target.long())
+            sums[f"metric:{prefix}{key}"] = metric.sums(output, target)
+        return sums
+
+    def add_outputs(self, output: Any, target: Any, name: str) -> None:
+        """Feed the metrics that are not canter's."""
+        if output is None or target is None:
+            return
+        output, target = nested.on_tensors(Tensor.detach, (output, target))
+        for metric in self.objects.values():
+            metric.update(output, target)
+        for key, function in self.functions.items():
+            values = torch.as_tensor(function(output, target)).to(self.device, torch.float64)
+            count = values.numel() if values.dim() else nested.rows(target)
+            self.add({f"total:{_prefix(name)}{key}": values.mean() * count, f"count:{_prefix(name)}{key}": count})
+
+    def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
+        if key not in self.sums:
+            self.sums[key] = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        return self.sums[key]
+
+    def add(self, sums: Sums) -> None:
+        for key, value in sums.items():
+            self.slot(key, getattr(value, "shape", ())).add_(value)
+
+    def figures(self, world: World, losses: list[str]) -> Figures:
+        """The figures so far, over all processes. With several named losses, "loss" is their sum."""
+        sums: Sums = {}
+        for part in world.gather({key: value.cpu() for key, value in self.sums.items()}):
+            sums = add(sums, part)
+        figures = Figures()
+        # Losses first, then metrics as given, then the rest by name: the sums' own order depends on the plan.
+        order = [*losses, *self.metrics]
+        for key in sorted(
+            sums, key=lambda k: (order.index(name) if (name := k.split(":", 1)[1]) in order else len(order), k)
+        ):
+            value = sums[key]
+            kind, name = key.split(":", 1)
+            if kind == "total" and sums[f"count:{name}"]:
+                figures[name] = float(value / sums[f"count:{name}"])
+            elif kind == "metric" and value.any():
+                result = self.metrics[name if name in self.metrics else name.split("/", 1)[1]].compute(value)
+                if isinstance(result, Confusion):
+                    figures.tables[name] = result
+                    figures.update({name: result.accuracy} | {f"{name}/{k}": v for k, v in result.averages.items()})
+                else:
+                    figures[name] = float(result)
+        if found := [figures[name] for name in losses if name in figures]:
+            figures["loss"] = sum(found)
+        for name, metric in self.objects.items() if figures else ():
+            figures.update(_flat(name, metric.compute()))
+        return figures
+
+    def mean(self, name: str) -> float | None:
+        """One running mean, on this process."""
+        count = float(self.sums.get(f"count:{name}", 0))
+        return float(self.sums[f"total:{name}"]) / count if count else None
+
+    def clear(self) -> None:
+        for total in self.sums.values():
+            total.zero_()  # in place: a compiled step holds these tensors
+        for metric in self.objects.values():
+            metric.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self.sums, "objects": {name: metric.metric_state for name, metric in self.objects.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
+        known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
+        self.add(known)
+        for name, metric in self.objects.items():
+            for key, value in state["objects"].get(name, {}).items():
+                setattr(metric, key, value)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.metrics or name.partition("/")[2] in self.metrics
+
+
+def _prefix(name: str) -> str:
+    return "" if name == "loss" else f"{name}/"
+
+
+def _flat(name: str, result: Any) -> dict[str, float]:
+    """A torchmetrics result as named floats: one, one per key, or one per class."""
+    if isinstance(result, Mapping):
+        return {key: value for part, item in result.items() for key, value in _flat(f"{name}/{part}", item).items()}
+    values = torch.as_tensor(result).flatten().tolist()
+    return {name: float(values[0])} if len(values) == 1 else {f"{name}/{i}": float(v) for i, v in enumerate(values)}

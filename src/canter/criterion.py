@@ -92,8 +92,10 @@ def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, opt
         target = target if target.is_floating_point() else target.to(output.dtype)
     else:
         ignored = findings.ignored = options.get("ignore_index", IGNORED)
+        all_count = False
         if findings.labels is not None and target is findings.target:
             least, greatest = findings.labels
+            all_count = not least <= ignored <= greatest and options.get("weight") is None
             if (greatest >= classes and greatest != ignored) or (least < 0 and least != ignored):
                 raise ValueError(f"The labels run from {least} to {greatest}. {_label_range(classes)}")
         if target.dim() == output.dim() and target.shape[1] == 1:
@@ -101,16 +103,18 @@ def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, opt
         if target.is_floating_point():
             target = torch.where(target == target.round(), target, classes)  # 1.5 is no label: let it fail below
         target = target.long()
-        counted = target != ignored
-        if options.get("weight") is not None:
-            counted = counted * options["weight"][target.clamp(0, classes - 1)]
-        count = counted.sum()
+        count = target.numel() if all_count else _count(target, ignored, options.get("weight"))
     if options.get("reduction", "mean") == "mean":
         findings.counts.append(count)
     try:
         return func(output, target, **options)
     except IndexError as error:
         raise ValueError(f"A label is out of range. {_label_range(classes)}") from error
+
+
+def _count(labels: Tensor, ignored: int, weights: Tensor | None) -> Tensor:
+    counted = labels != ignored
+    return (counted if weights is None else counted * weights[labels.clamp(0, len(weights) - 1)]).sum()
 
 
 def _label_range(classes: int) -> str:

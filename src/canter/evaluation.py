@@ -22,6 +22,7 @@ from canter.tally import Tally
 @contextmanager
 def _untouched(model: nn.Module, source: Source, recipe: Recipe) -> Iterator[Tuning]:
     source.start(0)
+    source.expect(source.length or 0)
     tuning = Tuning(model, recipe.device)
     with modes.kept(model), seeds.borrowed(recipe.device), tuning.session():
         model.eval()
@@ -67,7 +68,8 @@ def evaluate(
                 continue
             rows += nested.rows(batch)
             for name, outcome in score(batch).items():
-                tally.add(only_if(recipe.known(outcome.weight) > 0, tally.measure(outcome, name)))
+                sums = tally.measure(outcome, name, recipe.known)
+                tally.add(only_if(sums[f"count:{name}"] > 0, sums))
                 tally.add_outputs(outcome.output, outcome.target, name)
                 if hooks.by_call["on_eval_batch"]:
                     output, loss = nested.on_tensors(torch.Tensor.detach, (outcome.output, outcome.loss))

@@ -32,8 +32,10 @@ def _values(grad: Tensor) -> Tensor:
 
 def checksum(grads: list[Tensor]) -> Any:
     """A number that is finite if all the gradients are."""
-    if all(type(g) is Tensor and g.is_cpu for g in grads):
-        return sum(_values(g).sum(dtype=torch.promote_types(g.dtype.to_real(), torch.float32)).item() for g in grads)
+    if not grads or (grads[0].is_cpu and all(type(g) is Tensor for g in grads)):
+        return abs(
+            sum([(g.sum() if g.dtype is not torch.float16 else g.sum(dtype=torch.float32)).item() for g in grads])
+        )
     return joint_norm(grads)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from canter import nested
 from canter.distributed.world import World
 from canter.progress import Window
-from canter.tally import Tally
+from canter.tally import Tally, as_double
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL = 2000
@@ -64,7 +64,9 @@ class Recipe:
 
     def known(self, value: Any) -> Any:
         """A scalar as a plain number, unless that would make the host wait."""
-        return value.item() if self.waits and isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        return value.item() if self.waits else as_double(value)
 
 
 class Stopwatch:
@@ -117,12 +119,12 @@ class Turn:
         if self.stopwatch is not None:
             self.stopwatch.lap(part)
 
-    def first_gradient(self, loss: Tensor, scale: Any) -> Tensor | None:
+    def first_gradient(self, loss: Tensor, scale: Any) -> Tensor:
         """Where backward starts. With a stopwatch it comes from the mark, so no compiler can move work across that."""
-        if self.stopwatch is None and not isinstance(scale, Tensor) and scale == 1:
-            return None
         one = torch.ones_like(loss) if self.stopwatch is None else torch.ops.canter.end_forward(loss.detach())
-        return (one * (scale.detach() if isinstance(scale, Tensor) else scale)).to(loss.dtype)
+        if isinstance(scale, Tensor):
+            return (one * scale.detach()).to(loss.dtype)
+        return one if scale == 1 else one * scale
 
     def watched(self, batch: Any) -> Any:
         """The batch, with its inputs made to collect gradients if a hook wants those."""

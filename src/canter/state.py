@@ -115,7 +115,8 @@ class ModuleState:
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+    groups = optimizer.param_groups
+    return groups[0]["params"] if len(groups) == 1 else [p for group in groups for p in group["params"]]
 
 
 class OptimizerState:

@@ -6,7 +6,7 @@ the very same functions into a graph, so they take tensors or plain numbers alik
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from canter import nested, optimizers, seeds, state, tally
+from canter.compiled import private
 from canter.distributed.reducer import Reducer
 from canter.objective import Objective, Outcome, Scorer
 from canter.recipe import Recipe, Turn
@@ -45,7 +46,7 @@ def differentiate(
             output.retain_grad()
     if turn.weighted and not outcome.summed:
         scale = scale * outcome.weight
-    loss.backward(turn.first_gradient(loss, scale), inputs=params)
+    private.backward(loss, turn.first_gradient(loss, scale), params)
     seen = {"batch": batch, "output": outcome.output, "target": outcome.target}
     if "output_grads" in turn.needs:
         seen["output_grads"] = nested.on_tensors(lambda t: t.grad / scale if t.retains_grad else None, outcome.output)
@@ -110,10 +111,10 @@ class Learner:
     def params(self) -> list[Tensor]:
         return [p for p in state.parameters(self.optimizer) if p.requires_grad]
 
-    def score(self, batch: Any) -> tuple[Outcome, Sums]:
+    def score(self, batch: Any, number: Callable[[Tensor], Any] | None = None) -> tuple[Outcome, Sums]:
         with self.recipe.autocast():
             outcome = self.scorer(batch, training=True)
-        return outcome, self.recipe.tally.measure(outcome, self.name)
+        return outcome, self.recipe.tally.measure(outcome, self.name, number or self.recipe.known)
 
     def update(self, batches: list[Any], turn: Turn) -> Result:
         """One update from this process's share of a step's batches."""
@@ -127,16 +128,16 @@ class Learner:
 
     def gradients(self, batches: list[Any], turn: Turn) -> tuple[Sums, Result]:
         """Leave in `.grad` the gradient of the loss over all the step's batches, on all processes."""
-        recipe, params = self.recipe, self.params()
+        recipe = self.recipe
         for p in state.parameters(self.optimizer):
             p.grad = None
-        reducer = Reducer(recipe.world, params, recipe.sharded) if recipe.world.size > 1 else None
+        reducer = Reducer(recipe.world, self.params(), recipe.sharded) if recipe.world.size > 1 else None
         sums: Sums = {}
         passes, rows = [], 0
         for index, batch in enumerate(batches, 1):
             if batch is not None:
                 passes.append(self.backward(turn.watched(batch), turn, reducer if index == len(batches) else None))
-                sums = tally.add(sums, only_if(recipe.known(passes[-1].sums[self.count]) > 0, passes[-1].sums))
+                sums = tally.add(sums, only_if(recipe.known(passes[-1].sums[self.count]) != 0, passes[-1].sums))
                 rows += nested.rows(batch)
             elif recipe.sharded:  # every process must take part in FSDP's exchanges
                 self.score(turn.spare())[0].loss.backward(torch.zeros((), device=recipe.device))
@@ -150,23 +151,18 @@ class Learner:
         return sums, Result(total, count, int(rows), bool(summed), turn.collect([p.seen for p in passes], self.name))
 
     def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
-        overlap: AbstractContextManager[Any] = nullcontext() if reducer is None else reducer.overlapping()
-        with self.tuning, overlap:
-            done = differentiate(
-                self._score_eagerly(turn), batch, turn, self.recipe.scaler.scale, None if self.alone else self.params()
-            )
+        score = self._score_with_others if turn.weighted and isinstance(self.scorer.loss, Objective) else self.score
+        with self.tuning, nullcontext() if reducer is None else reducer.overlapping():
+            done = differentiate(score, batch, turn, self.recipe.scaler.scale, None if self.alone else self.params())
         turn.lap("backward")
         return done
 
-    def _score_eagerly(self, turn: Turn) -> Callable[[Any], tuple[Outcome, Sums]]:
-        def score(batch: Any) -> tuple[Outcome, Sums]:
-            outcome, sums = self.score(batch)
-            # An objective's 0/0 would spread NaN over the other batches' gradients. torch's own losses give zeros.
-            if turn.weighted and isinstance(self.scorer.loss, Objective) and not outcome.weight:
-                outcome.loss = sum(p.sum() * 0 for p in self.params()[:1]) + torch.zeros_like(outcome.loss)
-            return outcome, sums
-
-        return score
+    def _score_with_others(self, batch: Any) -> tuple[Outcome, Sums]:
+        """An objective's 0/0 would spread NaN over the other batches' gradients. torch's own losses give zeros."""
+        outcome, sums = self.score(batch)
+        if not outcome.weight:
+            outcome.loss = self.params()[0].sum() * 0
+        return outcome, sums
 
     def apply(self, result: Result, again: Callable[[], Result]) -> Any:
         """Clip and, if all is finite, update. Returns whether it updated."""

@@ -52,22 +52,30 @@ class Stepper:
             recipe.device.type == "cpu" or self.skip or recipe.scaler.active or recipe.world.size > 1
             or any(part.learner.needs_closure for part in self.parts)
         )  # fmt: skip
+        self.scheduled = any(part.schedule.each_step for part in self.parts)
+        self.streams = {use: seeds.derive(self.seed, use, recipe.world.rank) for use in seeds.Use}
         self.followers = [hook.follow for hook in self.hooks.by_call["follow"]]
 
     def run(self, source: Source, most: int) -> None:
         """Up to `most` steps, with no hook due before the last. It returns early at an epoch's end or a halt."""
         progress, alone = self.progress, self.recipe.world.size == 1
         began, goal = time.perf_counter(), progress.step + most
+        if not source.over:
+            self._note_rates()
+        source.expect(most * self.recipe.accumulate)
         try:
             while progress.step < goal and not source.over and not (alone and self.halt.asked):
                 self.replan()
                 hooked = bool(self.hooks.per_step) and self.hooks.steps_until_due(progress.step) == 1
                 turn = self._turn(source, hooked)
-                can_burst = len(self.parts) == 1 and not hooked and not turn.needs
-                if can_burst and (burst := self.parts[0].learner.burst(source, turn)) is not None:
-                    due = self.hooks.steps_until_due(progress.step)
-                    self._run_burst(burst, source, min(goal - progress.step, (due or most + 1) - 1))
-                elif (result := self._step(source, turn)) is not None and hooked:
+                if len(self.parts) == 1 and (burst := self.parts[0].learner.burst(source, turn)) is not None:
+                    quiet = (self.hooks.steps_until_due(progress.step) or most + 1) - 1
+                    result = self._run_burst(
+                        burst, source, 1 if hooked or turn.needs else min(goal - progress.step, quiet)
+                    )
+                else:
+                    result = self._step(source, turn)
+                if hooked and result is not None:
                     progress.owed = True
                     self._call("on_step", self.hooks.due("on_step", progress.step), result)
         finally:
@@ -89,7 +97,7 @@ class Stepper:
         return turn
 
     def _seed(self, use: seeds.Use = seeds.Use.STEP) -> int:
-        return seeds.derive(self.seed, use, self.recipe.world.rank, self.progress.attempts)
+        return seeds.derive(self.streams[use] + self.progress.attempts)
 
     def _step(self, source: Source, turn: Turn) -> Result | None:
         """One pass through the phases that are due. None if the data ended, or the step was skipped."""
@@ -99,7 +107,8 @@ class Stepper:
         if not batches:
             return None
         turn.lap(None)
-        self._note_rates()
+        if self.scheduled:
+            self._note_rates()
         results = []
         due = [part for part in self.parts if (progress.step + 1) % part.every == 0]
         for index, part in enumerate(due):
@@ -120,11 +129,10 @@ class Stepper:
             return results[0]
         return Result(sum(r.loss for r in results), 1, 0, seen=results[-1].seen if results else {})
 
-    def _run_burst(self, burst: Any, source: Any, most: int) -> None:
-        part, progress, halt, device = self.parts[0], self.progress, self.halt, self.recipe.device
-        run, failed, rows, scheduled = burst.run, burst.failed, burst.rows, part.schedule.each_step
-        start = progress.step
-        self._note_rates()
+    def _run_burst(self, burst: Any, source: Any, most: int) -> Result:
+        """Compiled steps back to back. Returns the last one's result."""
+        learner, progress, halt, device = self.parts[0].learner, self.progress, self.halt, self.recipe.device
+        run, failed, start = burst.run, burst.failed, progress.step
         try:
             with torch.no_grad():
                 for _ in range(min(most, burst.steps)):
@@ -133,15 +141,20 @@ class Stepper:
                     outputs = run()
                     if failed[0]:
                         break
-                    if scheduled:
+                    if self.scheduled:
                         self._note_rates()
-                    self._finish(rows, self.parts)
-                    if halt.asked or (scheduled and not burst.refresh()):
+                    self._finish(burst.rows, self.parts)
+                    if halt.asked or (self.scheduled and not burst.refresh()):
                         break
         finally:
             source.skip(progress.step - start)
-        if failed[0]:
-            self._fail(part.learner, burst.result(outputs), source.take(1))
+            source.expect(0)
+        result = burst.result(outputs)
+        if result.failed:
+            self._fail(learner, result, source.take(1))
+        if self.recipe.tally.needs_outputs:
+            self.recipe.tally.add_outputs(result.seen["output"], result.seen["target"], learner.name)
+        return result
 
     def _note_rates(self) -> None:
         self.progress.rates = {}

@@ -1,7 +1,7 @@
 """Running sums. A mean travels as its total and its count, and is divided only when it is reported."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,13 @@ Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME"
 
 
 def add(sums: Sums, more: Sums) -> Sums:
+    if not sums:
+        return more
     return {**sums, **{key: sums[key] + value if key in sums else value for key, value in more.items()}}
+
+
+def as_double(scalar: Tensor) -> Tensor:
+    return scalar.detach().double().reshape(())
 
 
 class Tally:
@@ -28,6 +34,7 @@ class Tally:
     def __init__(self, metrics: Mapping[str, Any], device: torch.device, optional: bool = False) -> None:
         self.device, self.optional = device, optional  # optional: a loss may give no outputs for the metrics
         self.sums: dict[str, Tensor] = {}
+        self.views: dict[str, Any] = {}  # the same memory, for adding plain numbers without a call into torch
         self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
         # Other people's metrics run outside the compiled step, on the outputs that it hands back.
         self.objects = {name: copy.deepcopy(m).to(device) for name, m in metrics.items() if hasattr(m, "metric_state")}
@@ -41,16 +48,17 @@ class Tally:
         self.needs_outputs = bool(self.objects or self.functions)
         self.clear()
 
-    def measure(self, outcome: Outcome, name: str) -> Sums:
+    def measure(self, outcome: Outcome, name: str, number: Callable[[Tensor], Any] = as_double) -> Sums:
         """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
-        weight, loss = outcome.weight, outcome.loss.detach().double()
+        weight, loss = outcome.weight, number(outcome.loss)
+        weight = number(weight) if isinstance(weight, Tensor) else weight
         sums = {f"total:{name}": loss if outcome.summed else loss * weight, f"count:{name}": weight}
         prefix = _prefix(name)
         for key, value in outcome.logs.items():
             if isinstance(value, Tensor):
                 if value.numel() != 1:
                     raise ValueError(f"The logged value {key!r} must be a scalar, but has shape {tuple(value.shape)}.")
-                value = value.detach().double().reshape(())
+                value = number(value)
             sums[f"total:{prefix}{key}"], sums[f"count:{prefix}{key}"] = value * weight, weight
         if outcome.output is None or outcome.target is None:
             if not self.optional and (self.metrics or self.needs_outputs):
@@ -80,11 +88,16 @@ class Tally:
     def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
         if key not in self.sums:
             self.sums[key] = torch.zeros(shape, dtype=torch.float64, device=self.device)
+            if self.device.type == "cpu":
+                self.views[key] = self.sums[key].view(-1).numpy().data
         return self.sums[key]
 
     def add(self, sums: Sums) -> None:
         for key, value in sums.items():
-            self.slot(key, getattr(value, "shape", ())).add_(value)
+            if key in self.views and not isinstance(value, Tensor):
+                self.views[key][0] += value
+            else:
+                self.slot(key, getattr(value, "shape", ())).add_(value)
 
     def figures(self, world: World, losses: list[str]) -> Figures:
         """The figures so far, over all processes. With several named losses, "loss" is their sum."""

@@ -99,6 +99,7 @@ class Found:
 
     graph: Graph
     inputs: Sequence[Any]
+    batch: Any
     leaves: list[Any]
     returned: Any
 
@@ -130,7 +131,7 @@ class Found:
 class Capture:
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         def captured(batch: Any) -> Any:
-            return fn(batch)
+            return fn(batch) if torch.compiler.is_dynamo_compiling() else None
 
         self.guarded = private.Guarded(captured, self._backend, {"gru": recurrent.gru, "lstm": recurrent.lstm})
         self.leaves: list[Any] = []
@@ -152,4 +153,4 @@ class Capture:
         if self.hit is None:
             raise CompileError("torch.compile is switched off in this process")
         (graph, inputs), leaves, self.hit, self.leaves = self.hit, self.leaves, None, []
-        return Found(graph, inputs, leaves, returned)
+        return Found(graph, inputs, batch, leaves, returned)

@@ -15,6 +15,7 @@ from canter import nested, seeds
 from canter.compiled import private, programs, shapes
 from canter.compiled.replay import Replay
 from canter.compiled.update import Numbers, Update, obstacle
+from canter.data.orders import Cuts
 from canter.data.rows import Arrays
 from canter.distributed.reducer import Reducer
 from canter.errors import CompileError
@@ -22,6 +23,7 @@ from canter.plan import Plan
 from canter.progress import Progress
 from canter.recipe import Turn
 from canter.step import Learner, Pass, Result
+from canter.tally import as_double
 
 _MOST_GRAPHS = 12
 log = logging.getLogger("canter")
@@ -34,10 +36,14 @@ class Burst:
     run: Callable[[], Any]
     result: Callable[[Any], Result]
     refresh: Callable[[], bool]  # takes up a schedule's new numbers; false if they call for another graph
+    holds: Callable[[], bool]
     failed: Any  # its first element is true after a non-finite step
-    steps: int
+    cuts: Cuts
+    needs: frozenset[str]
     rows: int
     random: bool
+    first: bool  # the optimizer's state is new, which holds for one step only
+    steps: int = 0
 
 
 class CompiledLearner(Learner):
@@ -50,6 +56,7 @@ class CompiledLearner(Learner):
         self.rule, self.floats = Update(self.optimizer, self.recipe.device), Numbers(self.recipe.device)
         self.totals = Numbers(self.recipe.device)
         self.cursor = torch.zeros((), dtype=torch.int64, device=self.recipe.device)
+        self.latest: Burst | None = None
         self.modules: list[Any] = []
         self.ran_graph = self.declined = False
 
@@ -62,32 +69,63 @@ class CompiledLearner(Learner):
     def burst(self, source: Any, turn: Turn) -> Burst | None:
         if not (self._fuses(turn) and isinstance(source, Arrays) and source.transform is None):
             return None
-        cuts, columns = source.cuts, source.columns
-        if not columns.resident or source.position >= cuts.even:
+        cuts = source.cuts
+        if source.position >= cuts.even or not source.columns.resident:
             return None
-        rows = int(cuts.bounds[1])
+        with self._or_eager(lambda: source.columns.gather(cuts.index[: cuts.bounds[1]])):
+            burst = self.latest
+            if burst is None or burst.cuts is not cuts or burst.needs != turn.needs or not burst.holds():
+                burst = self.latest = self._new_burst(source, turn)
+            if burst is not None:
+                self.cursor.fill_(source.position * burst.rows)
+                burst.steps = 1 if burst.first else cuts.even - source.position
+            return burst
+        return None
+
+    def _new_burst(self, source: Arrays, turn: Turn) -> Burst | None:
+        cuts, columns, rows = source.cuts, source.columns, int(source.cuts.bounds[1])
 
         def gather(order: Tensor, kept: dict[str, Any]) -> Any:
             index = order[kept["cursor"] + torch.arange(rows, device=order.device)]
             kept["cursor"].add_(rows)
-            return columns.gather(index, kept["arrays"])
+            return nested.on_tensors(private.computed_once, columns.gather(index, kept["arrays"]))
 
-        sample, more = columns.gather(source.share(source.position)), {"cursor": self.cursor, "arrays": columns.arrays}
-        with self._or_eager(sample):
-            if (model := self._find(sample, turn)) is not None and not any(model[2]):
-                program, run, fresh = self._whole(model, gather, cuts.index, more)
-                self.cursor.fill_(source.position * rows)
-                steps = 1 if fresh else cuts.even - source.position
-                failed = self.lost.view(1).numpy() if self.lost.is_cpu else (0,)
-                switches, result = self.rule.switches, partial(self._result, program, rows)
-                return Burst(run, result, lambda: self.rule.read() == switches, failed, steps, rows, program.random)
-        return None
+        found = self._find(columns.gather(cuts.index[:rows]), turn)
+        if found is None or any(found[2]):
+            return None
+        program, run, first = self._whole(found, gather, cuts.index, {"cursor": self.cursor, "arrays": columns.arrays})
+        then, params, rule = found[0].found, self.params(), self.rule
+        trained, switches, before = rule.params, rule.switches, None
+
+        def look(now: Any) -> tuple[Any, ...]:
+            states = [tensor for state in rule.prepare(trained) for tensor in state.values()]
+            tensors = [*now.held, *states, *self.params(), rule.numbers.tensor, self._kept(now)["floats"]]
+            return now.graph, now.constants, rule.switches, rule.homes, [(id(t), t.data_ptr()) for t in tensors]
+
+        def holds() -> bool:
+            """Whether these very calls are still the step, whatever a hook has done."""
+            self._refuse_hidden(params, [])
+            return not first and look(self.capture(then.batch)) == before
+
+        before = None if first else look(then)
+        failed = self.lost.view(1).numpy().data if self.lost.is_cpu else (0,)
+        result = partial(self._result, program, rows)
+        return Burst(
+            run, result, lambda: rule.read() == switches, holds, failed, cuts, turn.needs, rows, program.random, first
+        )
 
     def update(self, batches: list[Any], turn: Turn) -> Result:
-        self.ran_graph, self.declined = False, False
+        self.ran_graph, self.declined, self.latest = False, False, None
+        if not self.plan.compiled and self.tuning.alone:
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            try:
+                return super().update(batches, turn)
+            finally:
+                torch.set_num_threads(threads)
         run = None
         if self._fuses(turn):
-            with self._or_eager(batches[0]):
+            with self._or_eager(lambda: batches[0]):
                 if (model := self._find(batches[0], turn)) is not None:
                     program, run, _ = self._whole(model, lambda batch, kept: batch, model[1], {})
             self.declined = run is None
@@ -95,24 +133,22 @@ class CompiledLearner(Learner):
             return super().update(batches, turn)
         with torch.no_grad():
             result = self._result(program, nested.rows(batches[0]), run())
-        if not self.lost.is_cpu:  # a replay overwrites its outputs
-            result.total, result.count, result.seen = nested.on_tensors(
-                Tensor.clone, (result.total, result.count, result.seen)
-            )
         result.seen = turn.collect([result.seen], self.name)
         return result
 
     def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
         run = None
         if self.plan.compiled and not self.declined:
-            with self._or_eager(batch):
+            with self._or_eager(lambda: batch):
                 if (found := self._find(batch, turn)) is not None:
                     model, batch, varying = found
                     held = model.found.held
                     params = [held[at] for at in model.trained]
                     early = [at for at, p in enumerate(params) if reducer and any(p is q for q in reducer.large)]
                     fn = partial(programs.gradients, model, early)
-                    program, run = self._bind(("gradients", tuple(early)), fn, batch, self._kept(model), model, varying)
+                    program, run = self._bind(
+                        ("gradients", tuple(early)), fn, batch, self._kept(model.found), model, varying
+                    )
         if run is None:
             return super().backward(batch, turn, reducer)
 
@@ -180,7 +216,9 @@ class CompiledLearner(Learner):
         return self.plan.compiled and not apart and obstacle(self.optimizer) is None
 
     def _result(self, program: private.Program, rows: int, outputs: Any) -> Result:
-        done = program.unflatten(outputs)
+        done = program.unflatten(
+            outputs if self.lost.is_cpu else [each.clone() for each in outputs]
+        )  # a replay reuses them
         total, count = self.recipe.known(done["total"]), self.recipe.known(done["count"])
         return Result(total, count, rows, seen=done["seen"], failed=self.recipe.waits and bool(self.lost))
 
@@ -188,7 +226,7 @@ class CompiledLearner(Learner):
 
     def _captured(self, batch: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """What Dynamo traces. Every number that it returns is a tensor."""
-        outcome, sums = self.score(batch)
+        outcome, sums = self.score(batch, as_double)
         zero = torch.zeros((), dtype=torch.float64, device=outcome.loss.device)
         sums = {key: zero + value for key, value in sums.items()}
         fields = {"loss": outcome.loss, "weight": sums[self.count], "summed": outcome.summed}
@@ -231,8 +269,8 @@ class CompiledLearner(Learner):
             if not (leaf is None or (type(leaf) is Tensor and leaf.layout == torch.strided and leaf.is_leaf)):
                 raise CompileError(f"a batch holds a {type(leaf).__name__} that is not a plain tensor")
 
-    def _kept(self, model: programs.Model) -> dict[str, Any]:
-        return {"held": model.found.held, "floats": self.floats.set([*model.found.floats, self.recipe.scaler.scale])}
+    def _kept(self, found: Any) -> dict[str, Any]:
+        return {"held": found.held, "floats": self.floats.set([*found.floats, self.recipe.scaler.scale])}
 
     def _updating(self, params: list[Tensor]) -> dict[str, Any]:
         return {"states": self.rule.prepare(params), "numbers": self.rule.numbers.tensor, "lost": self.lost}
@@ -242,7 +280,7 @@ class CompiledLearner(Learner):
 
     def _whole(self, found: Any, gather: Any, fresh: Any, more: dict[str, Any]) -> tuple[private.Program, Any, bool]:
         model, _, varying = found
-        kept, graph = self._kept(model), model.found.graph
+        kept, graph = self._kept(model.found), model.found.graph
         kept |= self._updating([kept["held"][at] for at in model.trained]) | more
         kept["sums"] = {
             key: self.recipe.tally.slot(key, graph.shapes[id(t)]) for key, t in model.found.returned[1].items()
@@ -311,7 +349,7 @@ class CompiledLearner(Learner):
         return program
 
     @contextmanager
-    def _or_eager(self, batch: Any) -> Iterator[None]:
+    def _or_eager(self, batch: Callable[[], Any] | None) -> Iterator[None]:
         """Around finding a graph, which changes nothing: on any failure the run goes on eagerly, or says why not."""
         began, known = time.perf_counter(), len(self.programs)
         try:
@@ -320,7 +358,7 @@ class CompiledLearner(Learner):
             self.status("")
             reason = _cause(error)
             if self.strict and batch is not None and private.own_error(error):
-                self._rehearse(batch)
+                self._rehearse(batch())
             if self.strict:
                 raise CompileError(
                     f'The step cannot be compiled: {reason}. Use compile="auto" to run it eagerly.'

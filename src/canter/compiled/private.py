@@ -21,6 +21,8 @@ from canter.errors import CompileError
 
 _optimizers = sys.modules[Optimizer.__module__]
 
+SMALL = 1 << 17  # elements that one thread is through with before a second has started
+
 # Eager kernels
 
 
@@ -62,6 +64,15 @@ class Kernels:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default._op(x, weight, bias, "none", [], "")
+
+
+def onednn_packed(weight: Tensor, rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def backward(loss: Tensor, gradient: Tensor, params: list[Tensor] | None) -> None:
+    """`loss.backward(gradient, inputs=params)` without its checks, which take as long as a small model's forward."""
+    torch.autograd.graph._engine_run_backward((loss,), (gradient,), False, False, tuple(params or ()), True, True)
 
 
 def multiply_all(tensors: list[Tensor], factor: Any) -> None:
@@ -123,6 +134,19 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def memory(tensor: Tensor) -> int:
+    """Equal for the views of one tensor, real or traced."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Inside an operation of ours, where torch has switched autograd off."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():  # type: ignore[attr-defined]
+        yield
+
+
 def version(tensor: Tensor) -> int:
     """Grows with each write in place."""
     return 0 if tensor.is_inference() else tensor._version
@@ -153,6 +177,7 @@ class Guarded:
         # Dynamo keeps its graphs on the code object: a copy keeps them apart from other trainers'.
         own = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, None, fn.__closure__)
         self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        self.known = torch._dynamo.run(own)
         self.recurrent = recurrent
         self.settings: list[tuple[Any, dict[str, Any]]] = [
             (shapes, {"use_duck_shape": False}),
@@ -163,8 +188,11 @@ class Guarded:
         ]  # fmt: skip
 
     def __call__(self, *args: Any) -> Any:
+        """`fn` must return None when it is not being traced: that is how a failed guard shows."""
         vars(torch._VF).update(self.recurrent)
         try:
+            if (result := self.known(*args)) is not None:
+                return result
             with ExitStack() as stack:
                 for config, values in self.settings:
                     stack.enter_context(config.patch(values))
@@ -226,7 +254,7 @@ def quietly() -> Iterator[None]:
 # Inductor
 
 _SETTINGS = {
-    "size_asserts": False,  # canter keys each program by its inputs' layouts
+    "cpp.min_chunk_size": 8192,  # smaller loops finish before a second thread has started
     "alignment_asserts": False,
     "fallback_random": True,  # draw from torch's generator, which is seeded for each step
     "layout_optimization": False,  # the trace has chosen the layouts
@@ -239,17 +267,44 @@ _SETTINGS = {
 }
 
 
+_LIBRARY_CALLS = ("mm.", "conv", "canter.", "attention", "linalg", "fft", "pool", "sampl")
+
+
 def computed_once(tensor: Tensor) -> Tensor:
     """Make Inductor store this value, not work it out anew for each element that uses it."""
-    import torch._inductor.inductor_prims as prims
+    from torch._inductor import inductor_prims, test_operators
 
-    return prims.force_stride_order(tensor, tensor.stride())
+    if not tensor.dim():
+        return test_operators.realize(tensor)
+    return inductor_prims.force_stride_order(tensor, tensor.stride())
 
 
 def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    return compile_fx(graph, list(inputs), config_patches=_SETTINGS)  # type: ignore[return-value]
+    # A graph of small, plain arithmetic becomes one kernel. A second thread would only wait, and there is no
+    # library call whose result's layout needs checking.
+    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
+    made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
+    small = all(size_hint(t.numel()) <= SMALL for t in made if isinstance(t, Tensor))
+    fused = small and not any(word in str(node.target) for node in calls for word in _LIBRARY_CALLS)
+    if not fused:
+        return compile_fx(graph, list(inputs), config_patches=_SETTINGS)  # type: ignore[return-value]
+    built = []
+
+    def build(inner: fx.GraphModule, examples: Any, **options: Any) -> Any:
+        kernel = compile_fx_inner(inner, examples, **options)
+        sizes = [len(g.graph.output_node().args[0]) for g in (graph, inner)]  # type: ignore[arg-type]
+        if len(examples) == len(inputs) and sizes[0] == sizes[1] and all(t.is_cpu for t in inputs):
+            built.append(kernel)
+        return kernel
+
+    # Around so small a kernel, AOTAutograd's wrappers take a fifth of the time. They are skipped where they are idle.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        settings = _SETTINGS | {"size_asserts": False, "cpp.threads": 1}
+        wrapped: Any = compile_fx(graph, list(inputs), build, config_patches=settings)
+    call = built[0].current_callable if built else None  # type: ignore[attr-defined]
+    return wrapped if call is None else lambda *tensors: call(list(tensors))
 
 
 @contextmanager
@@ -289,7 +344,8 @@ class Program:
             kinds = [shapes.DimDynamic["DYNAMIC" if (at, d) in self.varying else "STATIC"] for d in range(tensor.dim())]
             context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.detach())  # with no base
-            fakes.append(mode.from_tensor(alias, source=ConstantSource(f"input{at}"), symbolic_context=context))
+            source = ConstantSource(f"input{at}") if tensor.dim() else None  # with one, a scalar's value is a symbol
+            fakes.append(mode.from_tensor(alias, source=source, symbolic_context=context))
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             self.returned = fn(*tensors)
@@ -305,6 +361,9 @@ class Program:
             try:
                 self.run = inductor(graph, fakes)
             except Exception:
+                import traceback
+
+                traceback.print_exc(limit=-6)  # DBG
                 with spare_cache():
                     self.run = inductor(graph, fakes)
         sizes: Any = [fakes[at].shape[dim] for at, dim in self.varying]

@@ -5,7 +5,7 @@ micro-batches or processes, a hook on gradients, an optimizer with no rule), `gr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from canter.errors import CompileError
 from canter.objective import Outcome
 from canter.recipe import Turn
 from canter.rewrites.graph import Rewrites
-from canter.rewrites.sums import checksum
+from canter.rewrites.sums import Checksums
 
 
 class LayoutMatters(Exception):
@@ -35,6 +35,7 @@ class Model:
     device: torch.device
     name: str
     layouts: bool = True
+    checksums: Checksums = field(default_factory=Checksums)  # of the latest trace
 
     def differentiate(
         self, batch: Any, held: list[Tensor], floats: Tensor, deliver: Any = None
@@ -58,7 +59,7 @@ class Model:
             raise LayoutMatters
         if any(leaf.grad is not None and leaf.grad.is_sparse for leaf in leaves):
             raise CompileError("a gradient is sparse")
-        total = f"total:{self.name}"
+        self.checksums, total = rewrites.checksums, f"total:{self.name}"
         done.sums[total] = rewrites.bounds.poison(done.sums[total])
         return done, [leaf.grad for leaf in leaves]
 
@@ -71,9 +72,10 @@ def update(
     total: Tensor,
     count: Tensor,
     kept: dict[str, Any],
+    checksums: Checksums | None = None,
 ) -> Tensor:
     """Clip, check and update. Returns whether the update was applied."""
-    check = total + step.clip([grad for grad in grads if grad is not None], limit, checksum)
+    check = total + step.clip([grad for grad in grads if grad is not None], limit, checksums or Checksums())
     applied, lost = step.admit(check, count, kept["lost"])
     kept["lost"].copy_(lost)
     rule.apply(params, grads, kept["states"], kept["numbers"], applied)
@@ -85,7 +87,9 @@ def whole(
 ) -> Any:
     done, grads = model.differentiate(gather(fresh, kept), kept["held"], kept["floats"])
     total, count = done.sums[f"total:{model.name}"], done.sums[f"count:{model.name}"]
-    applied = update(rule, limit, [kept["held"][at] for at in model.trained], grads, total, count, kept)
+    applied = update(
+        rule, limit, [kept["held"][at] for at in model.trained], grads, total, count, kept, model.checksums
+    )
     for key, value in step.only_if(applied, done.sums).items():
         kept["sums"][key].add_(value)
     return {"total": total, "count": count, "seen": done.seen, "used": [grad is not None for grad in grads]}

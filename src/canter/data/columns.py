@@ -1,7 +1,7 @@
 """Arrays as users hold them, gathered a batch at a time and never copied whole on the host."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,7 +118,9 @@ class Columns:
         self.cut = lead[0][1] if precut else None
         if precut:
             self.arrays = [array.reshape(-1, *array.shape[2:]) for array in self.arrays]
+        self.flat = type(self.layout) is tuple and not any(self.layout)
         self.host = self.arrays
+        self.row_bytes = max(1, sum(array[:1].nbytes for array in self.arrays))
 
     def _find(self, data: Any, name: str, given: dict[str, Any]) -> Any:
         if isinstance(data, Mapping):
@@ -141,7 +143,7 @@ class Columns:
         """Move the arrays to a GPU if they take under a quarter of its memory."""
         device = self.placement.device
         if device.type == "cuda":
-            size = sum(array[:1].nbytes for array in self.arrays) * len(self)
+            size = self.row_bytes * len(self)
             if size < min(
                 torch.cuda.get_device_properties(device).total_memory / 4, torch.cuda.mem_get_info(device)[0] / 2
             ):
@@ -150,7 +152,10 @@ class Columns:
     def gather(self, index: Tensor, arrays: list[Any] | None = None) -> Any:
         """The batch of these rows. The compiled step calls this too, with its own stand-ins for the arrays."""
         parts = [_rows(array, index) for array in arrays or self.arrays]
-        return nested.refill(self.layout, map(self.placement.put, parts))
+        return self.batch(map(self.placement.put, parts))
+
+    def batch(self, parts: Iterable[Tensor]) -> Any:
+        return tuple(parts) if self.flat else nested.refill(self.layout, parts)
 
     def label_range(self) -> tuple[float, float] | None:
         """The least and greatest target, if each row has just one."""

@@ -15,6 +15,9 @@ from canter.data.orders import Cuts, Order
 from canter.data.source import Context, Source
 
 
+_BLOCK = 1 << 18  # bytes
+
+
 class Rows(Source):
     def __init__(self, data: Any, context: Context, order: Order) -> None:
         super().__init__(data, context)
@@ -75,6 +78,8 @@ class Arrays(Rows):
     ) -> None:
         super().__init__(data, context, order)
         self.columns, self.transform = columns, transform
+        self.ahead: list[Any] = []
+        self.promised = 0
         columns.keep_on_device()
 
     def _cut(self) -> Cuts:
@@ -85,9 +90,28 @@ class Arrays(Rows):
             else cuts
         )
 
+    def expect(self, batches: int) -> None:
+        self.ahead, self.promised = [], self.position + batches
+
     def _fetch(self, position: int) -> Any:
+        if not self.ahead and self.transform is None and self.context.world.size == 1:
+            self._gather_ahead(position)
+        if self.ahead:
+            return self.ahead.pop()
         index = self.share(position)
         return None if index is None else self._batch(index, position)
+
+    def _gather_ahead(self, position: int) -> None:
+        """A small batch costs little more than its calls, so one call gathers many."""
+        size = int(self.cuts.bounds[1])
+        count = min(self.promised - position, self.cuts.even - position, _BLOCK // (size * self.columns.row_bytes))
+        if count > 3:
+            block = nested.leaves(self.columns.gather(self.cuts.index[position * size : (position + count) * size]))
+            self.ahead = [*map(self.columns.batch, zip(*(part.unsafe_split(size) for part in block)))][::-1]
+
+    def start(self, epoch: int) -> None:
+        super().start(epoch)
+        self.expect(0)
 
     def _batch(self, index: Tensor, position: int) -> Any:
         batch = self.columns.gather(index)

@@ -38,6 +38,9 @@ class Source:
         """Up to `count` shares: fewer at the end of the epoch."""
         raise NotImplementedError
 
+    def expect(self, batches: int) -> None:
+        """This many batches will be taken in a row, with no hook between them that could change the data."""
+
     def spare(self) -> Any:
         """Any batch, for a process that has no share but must go through a sharded model's motions."""
         raise NotImplementedError

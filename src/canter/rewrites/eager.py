@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from canter import nested
 from canter.compiled import private
 from canter.rewrites import dropout, products
-from canter.rewrites.layout import Layouts
+from canter.rewrites.layout import EAGERLY, Layouts
 
 aten = torch.ops.aten
+_LARGE = 2 * products.LARGE  # eagerly, a product must also repay the call into Python
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Cost:
     bytes: int = 0  # read and written by all but products and convolutions, which compiling does not speed up
     kernels: bool = False  # it has products or masks large enough for our kernels
     layouts: bool = False
+    small: bool = True  # every operation is over before a second thread could help
 
 
 class _Survey(private.DispatchMode):
@@ -36,13 +38,17 @@ class _Survey(private.DispatchMode):
         result = func(*args, **(kwargs or {}))
         self.cost.calls += 1
         if func in (aten.mm.default, aten.addmm.default):
-            self.cost.kernels |= products.suits(*args[-2:])
+            self.cost.kernels |= products.suits(*args[-2:], _LARGE)
         elif func is aten.bernoulli_.float:
             self.cost.kernels |= args[0].is_cpu and args[0].numel() >= dropout.LARGE
         if not getattr(func, "is_view", True):
-            heavy = any(word in func.name() for word in ("mm", "convolution", "embedding", "rnn", "attention"))
-            touched = nested.tensors(result if heavy else (args, result))
-            self.cost.bytes += sum(t.numel() * t.element_size() for t in touched)
+            layer = any(word in func.name() for word in ("convolution", "rnn", "attention"))
+            heavy = layer or "mm" in func.name() or "embedding" in func.name()
+            given, made = nested.tensors(args), nested.tensors(result)
+            self.cost.bytes += sum(t.numel() * t.element_size() for t in (made if heavy else given + made))
+            largest = max((t.numel() for t in given + made), default=0)
+            terms = min(*given[-2].shape, given[-1].shape[-1]) if func.name().endswith("mm") and given[-1].dim() else 1
+            self.cost.small &= not layer and largest * terms <= private.SMALL
         return result
 
 
@@ -87,14 +93,19 @@ class Tuning:
             self.holding = False
             yield
 
+    @property
+    def alone(self) -> bool:
+        """Whether a step is quickest on one thread."""
+        return self.cost is not None and self.cost.small and self.device.type == "cpu"
+
     def __enter__(self) -> None:
         cost = self.cost
         if cost is None and self.off:
-            self.cost = Cost()
+            self.cost = Cost(small=False)
         elif cost is None:
-            self.watchers = _Survey(), Layouts(active=False)
+            self.watchers = _Survey(), Layouts(False, EAGERLY)
         elif cost.layouts:
-            self.watchers = None, Layouts(active=True, watch=False)
+            self.watchers = None, Layouts(True, EAGERLY, watch=False)
         if cost is not None and cost.kernels:
             if not self.holding:
                 self.stack.enter_context(_KERNELS.installed())

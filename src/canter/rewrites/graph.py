@@ -1,7 +1,5 @@
 """The rewrites that apply while a step is traced into a graph."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +9,8 @@ from canter.compiled import private
 from canter.rewrites import pooling, products
 from canter.rewrites.bounds import Bounds
 from canter.rewrites.dropout import Masks
-from canter.rewrites.layout import Layouts
+from canter.rewrites.layout import IN_A_GRAPH, Layouts
+from canter.rewrites.sums import Checksums
 
 aten = torch.ops.aten
 _POOLING = {F.max_pool2d: pooling.max_pool2d, F.max_pool1d: pooling.max_pool1d}
@@ -23,9 +22,9 @@ class Rewrites(private.DispatchMode):
     def __init__(self, device: torch.device, layouts: bool = True) -> None:
         super().__init__()
         masks, on_cpu = Masks(), device.type == "cpu"
-        self.bounds = Bounds()
+        self.bounds, self.checksums = Bounds(), Checksums()
         self.guards = on_cpu
-        self.layouts = Layouts(layouts, _POOLING if layouts and on_cpu else None)
+        self.layouts = Layouts(layouts, IN_A_GRAPH, _POOLING if on_cpu else None)
         self.table: dict[Any, Any] = {
             aten.mm.default: products.mm,
             aten.addmm.default: products.addmm,
@@ -35,11 +34,12 @@ class Rewrites(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in self.table and (result := self.table[func](*args, **kwargs)) is not NotImplemented:
-            return result
-        return func(*(self.bounds.guard(func, args) if self.guards else args), **kwargs)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self, self.layouts:
-            yield
+        result = self.table[func](*args, **kwargs) if func in self.table else NotImplemented
+        if result is NotImplemented:
+            result = func(*(self.bounds.guard(func, args) if self.guards else args), **kwargs)
+        if func is aten.mm.default:
+            self.checksums.note(result, *args)
+        if func is aten.convolution_backward.default and result[1] is not None and args[2].is_contiguous():
+            # Stored in the weight's layout, its gradient does not slow the update down with strided reads.
+            result = (result[0], private.computed_once(result[1].contiguous()), result[2])
+        return result

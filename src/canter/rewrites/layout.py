@@ -9,32 +9,38 @@ from torch.overrides import TorchFunctionMode
 
 from canter.compiled import private
 
-_LARGE = 1 << 20  # multiplications
+EAGERLY, IN_A_GRAPH = 1 << 23, 1 << 18  # the multiplications from which a convolution repays the change
 _READS_LAYOUT = (Tensor.as_strided, torch.as_strided, Tensor.stride, Tensor.data_ptr, torch.view_as_complex)
 _VIEWS = (Tensor.view, Tensor.view_as, Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten, Tensor.contiguous)
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous().view(x.shape[0], *x.shape[2:], -1).permute(0, 3, 1, 2)
+    """With one channel both layouts are the same memory, and only the stride of that dimension tells them apart."""
+    if x.shape[1] == 1:
+        return x.contiguous().squeeze(1).unsqueeze(3).permute(0, 3, 1, 2)
+    return x.contiguous(memory_format=torch.channels_last)
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _suits(x: Tensor, weight: Tensor, least: int) -> bool:
     work = private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1]))
-    return x.dim() == weight.dim() and x.dtype != torch.float64 and work >= _LARGE and (x.is_cpu or x.dim() == 4)
+    return x.dim() == weight.dim() and x.dtype != torch.float64 and work >= least and (x.is_cpu or x.dim() == 4)
 
 
 def _conv2d(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return torch.conv2d(_channels_last(x), weight, *args, **kwargs) if _suits(x, weight) else NotImplemented
+    return torch.conv2d(_channels_last(x), weight, *args, **kwargs)
 
 
 def _conv1d(
     x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Any:
-    if isinstance(padding, str) or not _suits(x, weight):
+    if isinstance(padding, str):
         return NotImplemented
     stride, padding, dilation = (value if isinstance(value, int) else value[0] for value in (stride, padding, dilation))
     wide = _channels_last(x.unsqueeze(2))
     return torch.conv2d(wide, weight.unsqueeze(2), bias, (1, stride), (0, padding), (1, dilation), groups).squeeze(2)
+
+
+_CONVOLUTIONS: dict[Any, Callable[..., Any]] = {torch.conv2d: _conv2d, torch.conv1d: _conv1d}
 
 
 class Layouts(TorchFunctionMode):
@@ -43,19 +49,17 @@ class Layouts(TorchFunctionMode):
     That is safe unless the model reads strides, or writes through a view. `safe()` says whether it did.
     """
 
-    def __init__(self, active: bool, more: dict[Any, Callable[..., Any]] | None = None, watch: bool = True) -> None:
+    def __init__(self, active: bool, least: int, more: dict[Any, Any] | None = None, watch: bool = True) -> None:
         super().__init__()
-        self.rewrites = {torch.conv2d: _conv2d, torch.conv1d: _conv1d} if active else {}
-        self.rewrites |= more or {}
-        self.active, self.convolves, self.reads_layout = active, False, False
+        self.active, self.least, self.more = active, least, more or {}
+        self.convolves = self.reads_layout = False
         self.views: list[tuple[Tensor, int]] | None = [] if watch else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (torch.conv2d, torch.conv1d) and len(args) > 1:
-            self.convolves |= _suits(args[0], args[1])
-        rewrite = self.rewrites.get(func)
-        if rewrite is not None and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:
+        kwargs, rewrite = kwargs or {}, self.more.get(func)
+        if func in _CONVOLUTIONS and len(args) > 1 and _suits(args[0], args[1], self.least):
+            self.convolves, rewrite = True, _CONVOLUTIONS[func]
+        if self.active and rewrite and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:
             return result
         self.reads_layout |= func in _READS_LAYOUT
         if func not in _VIEWS or not self.convolves or args[0].dim() < 3:

@@ -29,7 +29,8 @@ class _Pool(torch.autograd.Function):
         (place,), (height, width, spare_rows, spare_columns) = ctx.saved_tensors, ctx.sizes
         batch, rows, columns, channels = place.shape
         places = torch.arange(height * width, device=grad.device).to(place.dtype).view(height, 1, width, 1)
-        spread = torch.where(place[:, :, None, :, None] == places, grad.permute(0, 2, 3, 1)[:, :, None, :, None], 0)
+        grad = private.computed_once(grad.permute(0, 2, 3, 1).contiguous())
+        spread = torch.where(place[:, :, None, :, None] == places, grad[:, :, None, :, None], 0)
         whole = private.computed_once(spread.contiguous()).view(batch, rows * height, columns * width, channels)
         if spare_rows or spare_columns:
             whole = torch.nn.functional.pad(whole, (0, 0, 0, spare_columns, 0, spare_rows))

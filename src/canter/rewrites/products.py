@@ -1,6 +1,7 @@
 """Matrix products: through oneDNN where that beats the BLAS, and as plain arithmetic where they are tiny."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ def onednn_is_faster() -> bool:
     return ready and bool(cpu.get("avx512_f")) and "intel" not in str(cpu.get("cpu_name", "intel")).lower()
 
 
-def suits(a: Tensor, b: Tensor) -> bool:
+def suits(a: Tensor, b: Tensor, least: int = LARGE) -> bool:
     if a.dim() != 2 or b.dim() != 2 or not (a.is_cpu and a.dtype == b.dtype == torch.float32):
         return False
     rows, inner, other, columns = map(private.size_hint, (*a.shape, *b.shape))
-    return inner == other and rows * inner * columns >= LARGE and min(rows, inner, columns) >= 8 and onednn_is_faster()
+    return inner == other and rows * inner * columns >= least and min(rows, inner, columns) >= 8 and onednn_is_faster()
 
 
 def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,9 +35,11 @@ def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return private.onednn_linear(a.contiguous(), weight if dense else weight.contiguous(), bias)
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, for real tensors."""
-    return onednn(a, b, bias) if suits(a, b) else a @ b if bias is None else torch.addmm(bias, a, b)
+def repeated(like: Tensor, b: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """a ↦ a @ b + bias, for many dense `a` like this one. oneDNN then packs `b` only once."""
+    if not suits(like, b, LARGE // 2):
+        return lambda a: a @ b if bias is None else torch.addmm(bias, a, b)
+    return partial(private.onednn_linear, weight=private.onednn_packed(b.t().contiguous(), len(like)), bias=bias)
 
 
 # Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.

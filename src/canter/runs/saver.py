@@ -92,7 +92,9 @@ class Saver:
         if record is not None:
             self._follow()
         allowance = max(_FREE, _SHARE * (time.monotonic() - self.began))
-        if (self.every and self.tree.progress.step % self.every == 0) or ((epoch_over or record is not None) and self.world.greatest(self.spent + self.latest_cost <= allowance)[0]):
+        if (self.every and self.tree.progress.step % self.every == 0) or (
+            (epoch_over or record is not None) and self.world.greatest(self.spent + self.latest_cost <= allowance)[0]
+        ):
             self.save()
 
     def overdue(self) -> bool:

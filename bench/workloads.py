@@ -96,7 +96,9 @@ MAIN = {
     "transformer": Workload(Transformer, ADAM, 64, 16),
 }
 OTHERS = {
-    "silu-mlp": Workload(partial(dense, 300, 300, 100, activation=nn.SiLU), partial(torch.optim.AdamW, lr=1e-3), 24, 192),
+    "silu-mlp": Workload(
+        partial(dense, 300, 300, 100, activation=nn.SiLU), partial(torch.optim.AdamW, lr=1e-3), 24, 192
+    ),
     "rmsprop": Workload(partial(dense, 256, 128), partial(torch.optim.RMSprop, lr=1e-3), 64, 192),
     "conv1d": Workload(conv1d, ADAM, 48, 64),
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),

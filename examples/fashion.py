@@ -18,11 +18,15 @@ CLASSES = ["T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt",
 
 
 def _read(name, header):
-    folder = Path(os.environ.get("FASHION_MNIST") or (DEBIAN if DEBIAN.exists() else Path.home() / ".cache/fashion-mnist"))
+    folder = Path(
+        os.environ.get("FASHION_MNIST") or (DEBIAN if DEBIAN.exists() else Path.home() / ".cache/fashion-mnist")
+    )
     if not (folder / name).exists():
         folder.mkdir(parents=True, exist_ok=True)
         torch.hub.download_url_to_file(URL + name, str(folder / name))
-    return torch.from_numpy(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header).copy())
+    return torch.from_numpy(
+        np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header).copy()
+    )
 
 
 @cache

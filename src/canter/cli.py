@@ -1,3 +1,67 @@
+"""The `canter` command. Only `demo` imports torch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-app = typer.Typer()
+from canter.display import printable
+from canter.errors import RunError
+from canter.runs import reader
+
+app = typer.Typer(
+    help="Look at canter's runs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+Runs = Annotated[list[Path], typer.Argument(help="One or more run folders.", metavar="RUN...")]
+
+
+@contextmanager
+def _in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except (RunError, OSError) as error:
+        typer.echo(f"canter: {printable(' '.join(str(error).split()))}", err=True)
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def show(
+    runs: Runs, as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False
+) -> None:
+    """Show a run's state, figures, plan and saves, or compare several runs."""
+    from canter.report import text
+
+    with _in_one_line():
+        views = [reader.read(path) for path in runs]
+    if as_json:
+        typer.echo(json.dumps(views[0].as_json() if len(views) == 1 else [view.as_json() for view in views]))
+    else:
+        typer.echo(text.one(views[0]) if len(views) == 1 else text.several(views))
+
+
+@app.command()
+def report(
+    runs: Runs, output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("report.html")
+) -> None:
+    """Write one self-contained HTML page about one or more runs."""
+    with _in_one_line():
+        views = [reader.read(path) for path in runs]
+        if output.suffix.lower() not in (".html", ".htm") and output.is_file():
+            raise RunError(f"{output} exists and is not an HTML file, so it is not replaced.")
+        from canter.report import page
+
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page.render(views), "utf-8", "backslashreplace")
+    typer.echo(f"Wrote {printable(str(output))}")
+
+
+@app.command()
+def demo(run_dir: Annotated[Path | None, typer.Option(help="Save the run here, or resume it.")] = None) -> None:
+    """Train a small conv net on handwritten digits."""
+    from canter.demo import run
+
+    with _in_one_line():
+        run(run_dir)

@@ -71,6 +71,7 @@ class Scorer:
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
         self.labels: tuple[float, float] | None = None
+        self.entrance = _entrance(model)
         self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
         self.predicts_next = self.hugging_face and any(
             type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")) for module in model.modules()
@@ -93,8 +94,10 @@ class Scorer:
 
     def forward(self, inputs: Any) -> Any:
         """The model's output for inputs alone."""
-        inputs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
-        return self._spread(self._preprocessed(inputs))
+        inputs = self._preprocessed(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
+        if self.entrance is not None and isinstance(inputs[0], Tensor) and not inputs[0].is_floating_point():
+            inputs = (inputs[0].to(self.entrance.weight.dtype), *inputs[1:])
+        return self._spread(inputs)
 
     def _spread(self, inputs: Any) -> Any:
         if isinstance(inputs, (tuple, list)):
@@ -166,6 +169,13 @@ class Scorer:
                 output, target = output.flatten(0, -2), target.flatten()
                 weight = (target != criterion.IGNORED).sum()
         return Outcome(loss, weight, output, target)
+
+
+def _entrance(model: nn.Module) -> Any:
+    """The layer that the input meets first, if that is certain and the layer takes only floats."""
+    if type(model) is nn.Sequential:
+        return next((_entrance(layer) for layer in model if type(layer) not in (nn.Flatten, nn.Unflatten)), None)
+    return model if type(model) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d) else None
 
 
 def _read(result: Any, batch: Any) -> Outcome:

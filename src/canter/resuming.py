@@ -35,7 +35,7 @@ def resume(rig: Rig, stage: job.Settings) -> bool:
     Returns whether this `fit` is one that an earlier run of the script has already been through.
     """
     saver, world = rig.saver, rig.recipe.world
-    if saver.run is None or (world.lead(saver.folder.newest) == saver.known and not rig.replaying):
+    if saver.run is None or (saver.known and world.lead(saver.folder.newest) == saver.known and not rig.replaying):
         return False
     path = world.lead(saver.folder.newest_whole)
     if path is None:

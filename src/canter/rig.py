@@ -95,6 +95,13 @@ class Rig:
                 torch.utils.deterministic.fill_uninitialized_memory = fill and debug > 0
                 torch.backends.cudnn.benchmark = False
                 yield
+            except RuntimeError as error:
+                if any(kind in str(error) for kind in ("Long", "Byte", "long int", "unsigned char")):
+                    error.add_note(
+                        "canter leaves whole-number inputs as they are, since they may be indices. If the model takes "
+                        "floats, pass preprocess=lambda x: x.float()."
+                    )
+                raise
             finally:
                 torch.set_deterministic_debug_mode(debug)
                 torch.utils.deterministic.fill_uninitialized_memory = fill

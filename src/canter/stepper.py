@@ -60,8 +60,7 @@ class Stepper:
         """Up to `most` steps, with no hook due before the last. It returns early at an epoch's end or a halt."""
         progress, alone = self.progress, self.recipe.world.size == 1
         began, goal = time.perf_counter(), progress.step + most
-        if not source.over:
-            self._note_rates()
+        self.rates_noted = False
         source.expect(most * self.recipe.accumulate)
         try:
             while progress.step < goal and not source.over and not (alone and self.halt.asked):
@@ -107,8 +106,7 @@ class Stepper:
         if not batches:
             return None
         turn.lap(None)
-        if self.scheduled:
-            self._note_rates()
+        self._note_rates()
         results = []
         due = [part for part in self.parts if (progress.step + 1) % part.every == 0]
         for index, part in enumerate(due):
@@ -141,8 +139,7 @@ class Stepper:
                     outputs = run()
                     if failed[0]:
                         break
-                    if self.scheduled:
-                        self._note_rates()
+                    self._note_rates()
                     self._finish(burst.rows, self.parts)
                     if halt.asked or (self.scheduled and not burst.refresh()):
                         break
@@ -157,7 +154,10 @@ class Stepper:
         return result
 
     def _note_rates(self) -> None:
-        self.progress.rates = {}
+        """Within one `run`, only a per-step schedule changes them."""
+        if self.rates_noted and not self.scheduled:
+            return
+        self.progress.rates, self.rates_noted = {}, True
         for part in self.parts:
             self.progress.rates |= optimizers.rates(part.learner.optimizer, part.learner.name)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class Tally:
                     f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
                     f"function (output, target), but it is {function!r}."
                 )
+        self.tried: set[str] = set()
         self.needs_outputs = bool(self.objects or self.functions)
         self.clear()
 
@@ -83,6 +85,9 @@ class Tally:
         for key, function in self.functions.items():
             values = torch.as_tensor(function(output, target)).to(self.device, torch.float64)
             count = values.numel() if values.dim() else nested.rows(target)
+            if not values.dim() and key not in self.tried and count > 1:
+                self.tried.add(key)
+                _check_is_mean(key, function, output, target, float(values))
             self.add({f"total:{_prefix(name)}{key}": values.mean() * count, f"count:{_prefix(name)}{key}": count})
 
     def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
@@ -152,6 +157,20 @@ class Tally:
 
     def _knows(self, name: str) -> bool:
         return name in self.metrics or name.partition("/")[2] in self.metrics
+
+
+def _check_is_mean(name: str, function: Any, output: Any, target: Any, whole: float) -> None:
+    """Averaging over batches is right only for a mean over rows, and then two parts of a batch give its figure."""
+    rows = nested.rows(target)
+    if any(tensor.shape[:1] != (rows,) for tensor in nested.tensors((output, target))):
+        return
+    parts = [nested.on_tensors(itemgetter(cut), (output, target)) for cut in (slice(rows // 2), slice(rows // 2, None))]
+    joined = sum(float(function(*part)) * nested.rows(part[1]) for part in parts) / rows
+    if abs(joined - whole) > 0.01 * max(abs(whole), 1e-3):
+        raise ValueError(
+            f"The metric {name!r} is not a mean over rows, so its figure would depend on the batch size. Return one "
+            "value for each thing counted, or use a canter.metrics.Metric or a torchmetrics object."
+        )
 
 
 def _prefix(name: str) -> str:

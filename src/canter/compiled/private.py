@@ -164,6 +164,9 @@ def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
     tensor._dynamo_static_indices = set(range(tensor.dim())) - set(varying)  # type: ignore[attr-defined]
 
 
+_ADVICE = ("warning_once", "info_once")  # Hugging Face adds these to Logger; a graph need not repeat them
+
+
 class Guarded:
     """Calls `fn` through Dynamo, which hands each new graph to `backend` and from then on checks its guards.
 
@@ -184,6 +187,7 @@ class Guarded:
             (torch._dynamo.config, {
                 "allow_rnn": True, "skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True,
                 "specialize_float": False, "recompile_limit": 64, "suppress_errors": False,
+                "ignore_logging_functions": {getattr(logging.Logger, name, None) for name in _ADVICE} - {None},
             }),
         ]  # fmt: skip
 

@@ -48,13 +48,16 @@ def open_source(data: Any, batch_size: int | None, context: Context) -> Source:
     if isinstance(data, Precut):
         columns = Columns(data.arrays, context.placement, precut=True)
         return Arrays(data, context, orders.Order(len(columns), columns.cut or 1, context, whole=True), columns)
-    if type(data) is DataLoader and _is_indexed(data):
+    if isinstance(data, DataLoader) and _is_indexed(data):
         return _from_loader(data, context)
     return Stream(data, context)
 
 
 def _is_indexed(loader: DataLoader[Any]) -> bool:
     """Whether its batches are lists of row numbers that can be written down for an epoch."""
+    stateless = type(loader).__module__.startswith("torchdata.") and not hasattr(loader.dataset, "state_dict")
+    if type(loader) is not DataLoader and not stateless:  # a subclass may do anything with its batches
+        return False
     batcher = loader.batch_sampler
     sized = hasattr(batcher, "__len__") and hasattr(getattr(batcher, "sampler", batcher), "__len__")
     return sized and not isinstance(loader.dataset, IterableDataset)

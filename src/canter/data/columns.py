@@ -1,5 +1,6 @@
 """Arrays as users hold them, gathered a batch at a time and never copied whole on the host."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class _Frame:
 
 
 def _numbers(values: Any, name: str) -> np.ndarray:
-    if hasattr(values, "isna") and values.dtype.kind != "f" and values.isna().any():
+    if hasattr(values, "isna") and values.ndim == 1 and values.dtype.kind != "f" and values.isna().any():
         raise ValueError(f"{name} has missing values. Fill them or drop those rows.")
     try:
         array = np.asarray(values)
@@ -179,7 +180,7 @@ def _rows(array: Any, index: Tensor) -> Any:
 
 def _labelled(values: Any) -> bool:
     """Whether it has a pandas index that says more than each row's position."""
-    return hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values)))
+    return hasattr(values, "iloc") and not values.index.equals(sys.modules["pandas"].RangeIndex(len(values)))
 
 
 def _check_indexes(indexes: dict[str, Any]) -> None:

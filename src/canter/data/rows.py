@@ -14,7 +14,6 @@ from canter.data.columns import Columns
 from canter.data.orders import Cuts, Order
 from canter.data.source import Context, Source
 
-
 _BLOCK = 1 << 18  # bytes
 
 

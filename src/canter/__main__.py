@@ -1,0 +1,3 @@
+from canter.cli import app
+
+app(prog_name="canter")

@@ -1,0 +1,1 @@
+"""Runs as people read them: in a terminal, and as a page."""

@@ -1,0 +1,140 @@
+"""`canter report`: one HTML page that needs nothing else."""
+
+import base64
+import io
+import warnings
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+import matplotlib
+import numpy as np
+
+from canter import curves
+from canter.confusion import Confusion
+from canter.history import duration
+from canter.report import summary
+from canter.runs.reader import RunView, setting_rows
+
+_MOST_CHARTS, _MOST_CLASSES, _MOST_CELLS = 18, 20, 200
+
+
+def _table(rows: list[list[str]], heads: bool = True, kind: str = "") -> str:
+    def line(row: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    lines = [line(row, "th" if heads and not at else "td") for at, row in enumerate(rows)]
+    return f'<div class="scroll"><table class="{kind}">{"".join(lines)}</table></div>'
+
+
+def _chart(title: str, figure: Any) -> str:
+    """As an image, nothing in a drawing can act on the page."""
+    drawing = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings(action="ignore"):  # of glyphs
+        figure.savefig(drawing, format="svg", metadata={"Date": None})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
+    return f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'
+
+
+def _curves(runs: list[RunView]) -> str:
+    names = list(dict.fromkeys(name for run in runs for name in curves.panels(run.history)))
+    rates = list(dict.fromkeys(name for run in runs for name in run.history if name.startswith("lr")))
+    colours = [None] if len(runs) == 1 else [f"C{at}" for at in range(len(runs))]
+    charts = []
+    for name in names[:_MOST_CHARTS] + rates[:3]:
+        figure, (axes,) = curves.new_figure(1)
+        for run, colour in zip(runs, colours):
+            curves.draw(axes, run.history, name, colour)
+        if len(runs) == 1 and len(axes.lines) > 1:
+            axes.legend(frameon=False)
+        charts.append(_chart(name.replace("lr", "learning rate", 1) if name in rates else name, figure))
+    key = "".join(
+        f'<span style="color:{matplotlib.colors.to_hex(colour)}">■</span> {escape(str(run.path))} &ensp;'
+        for run, colour in zip(runs, colours)
+        if colour
+    )
+    notes = f"<p>{key} Dashed: training. Solid: validation.</p>" if key else ""
+    notes += f"<p>The first {_MOST_CHARTS} of {len(names)} figures.</p>" if len(names) > _MOST_CHARTS else ""
+    return f'<h2>Curves</h2>{notes}<div class="charts">{"".join(charts)}</div>' if charts else ""
+
+
+def _confusion(name: str, table: Confusion) -> str:
+    counts, classes = np.array(table.counts), len(table.names)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    if classes <= _MOST_CLASSES:
+        lines = [
+            "<tr><th></th>" + "".join(f'<th class="up"><span>{escape(n)}</span></th>' for n in table.names) + "</tr>"
+        ]
+        for label, row, weights in zip(table.names, table.counts, shares):
+            cells = (
+                f'<td style="background:rgba(42,111,176,{w**0.6:.2f}){";color:#fff" * int(w > 0.5)}">{n or ""}</td>'
+                for n, w in zip(row, weights)
+            )
+            lines.append(f"<tr><th>{escape(label)}</th>{''.join(cells)}</tr>")
+        picture = f'<div class="scroll"><table class="matrix">{"".join(lines)}</table></div>'
+    else:
+        edges = np.arange(0, classes, -(-classes // _MOST_CELLS))
+        blocks = np.add.reduceat(np.add.reduceat(counts, edges, 0), edges, 1)
+        figure, (axes,) = curves.new_figure(1)
+        image = np.sqrt(blocks / blocks.sum(1, keepdims=True).clip(1))
+        axes.imshow(image, cmap="Blues", interpolation="none", extent=(0, classes, classes, 0))
+        axes.grid(False)
+        picture = f'<div class="charts">{_chart(f"{classes:,} classes", figure)}</div>'
+    per_class = list(zip(table.names, table.support, table.recall, table.precision, table.f1, table.iou))
+    if classes > _MOST_CLASSES:
+        per_class = sorted((row for row in per_class if row[1]), key=lambda row: row[2])[:_MOST_CLASSES]
+    rows = [[label, f"{support:,}", *(f"{x:.3f}" for x in figures)] for label, support, *figures in per_class]
+    rows.append(["average", "", *(f"{x:.3f}" for x in table.averages.values())])
+    heads = ["class" if classes <= _MOST_CLASSES else "lowest recall", "rows", "recall", "precision", "F1", "IoU"]
+    return (
+        f"<h3>Confusion matrix: {escape(name)}</h3><p>Rows are targets and columns are predictions, at the last save. "
+        f'Accuracy {table.accuracy:.4f}.</p><div class="pair">{picture}{_table([heads, *rows], kind="figures named")}</div>'
+    )
+
+
+def _time(run: RunView) -> str:
+    parts = {"compiling": run.time("compile"), "waiting for data": run.time("data")}
+    parts |= {part: run.time(part) for part in ("forward", "backward", "update")}
+    parts["the rest" if run.time("forward") else "steps"] = max(0.0, run.time("train") - sum(parts.values()))
+    parts["validation"] = run.time("val")
+    total = sum(parts.values())
+    bars = "".join(
+        f'<tr><td>{part}</td><td>{duration(seconds)}</td><td>{seconds / total:.0%}</td><td class="bar">'
+        f'<div style="width:{100 * seconds / total:.1f}%"></div></td></tr>'
+        for part, seconds in parts.items()
+        if seconds > 0
+    )
+    return f'<h3>Where the time went</h3><table class="figures named">{bars}</table>' if bars else ""
+
+
+def _details(run: RunView, alone: bool) -> str:
+    parts = [] if alone else [f"<h2>{escape(str(run.path))}</h2>", _table(summary.facts(run), heads=False)]
+    validated = any(name.startswith("val/") for name in run.tables)
+    parts += [_confusion(name, t) for name, t in run.tables.items() if name.startswith("val/") or not validated]
+    parts.append(_time(run))
+    if run.history.records:
+        parts += ["<h3>Last records</h3>", _table(run.history.rows(12), kind="figures")]
+    versions = [[str(name), str(value)] for name, value in run.versions.items()]
+    settings = f"<div><h3>Settings</h3>{_table(setting_rows([run]), heads=False)}</div>"
+    return (
+        "".join(parts)
+        + f'<div class="pair">{settings}<div><h3>Versions</h3>{_table(versions, heads=False)}</div></div>'
+    )
+
+
+def render(runs: list[RunView]) -> str:
+    alone = len(runs) == 1
+    title = escape(str(runs[0].path) if alone else f"{len(runs)} runs")
+    if alone:
+        top = _table(summary.facts(runs[0]), heads=False)
+    else:
+        figures, settings = summary.comparison(runs), setting_rows(runs)
+        top = _table(figures, kind="figures named")
+        top += "<h3>Settings that differ</h3>" + _table([figures[0], *settings]) if settings else ""
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+        f"<title>canter: {title}</title><style>{files(__package__).joinpath('page.css').read_text('utf-8')}</style></head>"
+        f"<body><h1>{title}</h1>{top}{_curves(runs)}{''.join(_details(run, alone) for run in runs)}</body></html>"
+    )

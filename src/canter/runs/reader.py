@@ -1,0 +1,114 @@
+"""A run folder as `canter show` and `canter report` see it. It works on a live run, and without torch."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from canter.confusion import Confusion
+from canter.errors import RunError
+from canter.history import History
+from canter.runs import layout
+from canter.runs.layout import Damaged
+
+
+@dataclass
+class RunView:
+    path: Path
+    state: str  # running, finished, interrupted or failed
+    reason: str
+    plan: dict[str, Any]
+    settings: dict[str, Any]
+    versions: dict[str, Any]
+    best_by: str | None
+    history: History
+    saves: list[layout.Save]
+
+    @cached_property
+    def tables(self) -> dict[str, Confusion]:
+        """The confusion matrices as of the newest save."""
+        path = self.path / layout.TABLES
+        try:
+            found = layout.parse(layout.read_bytes(path), path) if path.exists() else {}
+            tables = {
+                name: Confusion([list(map(int, row)) for row in t["counts"]], list(map(str, t["names"])))
+                for name, t in found.items()
+            }
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged.") from error
+        if any({len(table.names)} != {len(table.counts), *map(len, table.counts)} for table in tables.values()):
+            raise Damaged(f"{path} is damaged.")
+        return tables
+
+    def time(self, part: str) -> float:
+        return sum(record.get(f"time/{part}", 0.0) for record in self.history.records)
+
+    def as_json(self) -> dict[str, Any]:
+        def plain(record: dict[str, float] | None) -> Any:
+            return record and {name: value if math.isfinite(value) else None for name, value in record.items()}
+
+        fields = {name: getattr(self, name) for name in ("state", "reason", "plan", "settings", "versions", "best_by")}
+        saves = [{"step": save.step, "time": save.time, "path": str(save.path)} for save in self.saves]
+        records = list(map(plain, self.history.records))
+        return {"path": str(self.path), **fields, "best": plain(self.history.best), "history": records, "saves": saves}
+
+
+def _is_held(folder: Path) -> bool:
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(folder / layout.LOCK, blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+def _records(path: Path) -> list[dict[str, float]]:
+    lines = layout.read_bytes(path).split(b"\n")[:-1] if path.exists() else []  # a live run may be in mid-line
+    records = layout.parse(b"[" + b",".join(filter(bytes.strip, lines)) + b"]", path)
+    for record in records:
+        kinds = set(map(type, record.values())) if isinstance(record, dict) else {str}
+        if not kinds <= {int, float, type(None)} or any(
+            record.get(name) is None for name in ("step", "epoch", "time/seconds")
+        ):
+            raise Damaged(f"{path} is damaged: a line is not a record.")
+        if type(None) in kinds:
+            record.update({name: math.nan for name, value in record.items() if value is None})
+    return records
+
+
+def read(folder: Path) -> RunView:
+    if not (folder / layout.STATUS).exists():
+        raise RunError(f"{folder} holds no canter run." if folder.exists() else f"{folder} does not exist.")
+    status = layout.read_marked(folder / layout.STATUS)
+    if status.get("state") == "running" and not _is_held(folder):
+        status = layout.read_marked(folder / layout.STATUS)  # it may just have ended
+        if status.get("state") == "running":
+            status |= {"state": "interrupted", "reason": "Its process was killed. Run it again to resume."}
+    history, saves = History(_records(folder / layout.HISTORY)), layout.saves(folder)
+    if status.get("saved") and not saves:
+        raise Damaged(f"{folder} is damaged: its saves are gone.")
+    try:
+        best, sign = status["best"], 1 if status["best"]["mode"] == "min" else -1
+        scored = [
+            r for r in history.records if r["step"] > best["since"] and math.isfinite(r.get(best["name"], math.nan))
+        ]
+        history.best = min(scored, key=lambda record: sign * record[best["name"]], default=None)
+        plan = {"compiled": bool(status["plan"]["compiled"]), "reason": str(status["plan"]["reason"])}
+        about = dict(status.get("settings", {})), dict(status.get("versions", {}))
+        return RunView(folder, str(status["state"]), str(status["reason"]), plan, *about, best["name"], history, saves)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"{folder / layout.STATUS} is damaged.") from error
+
+
+def setting_rows(runs: list[RunView]) -> list[list[str]]:
+    """One run's settings that are set, or those in which several runs differ."""
+    rows = []
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        values = [run.settings.get(name) for run in runs]
+        unset = values[0] is None or values[0] is False or values[0] == [] or name.startswith("model.")
+        if any(value != values[0] for value in values) if len(runs) > 1 else not unset:
+            rows.append([name, *(value if isinstance(value, str) else json.dumps(value) for value in values)])
+    return rows

@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle threads spin
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from canter.compiled import private
+
+settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _surroundings(request, monkeypatch):
+    """Graphs run as they were traced, and on the CPU, unless the test is marked otherwise."""
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if not request.node.get_closest_marker("inductor"):
+        monkeypatch.setattr(private, "inductor", run_as_traced)
+
+
+def run_as_traced(graph, inputs):
+    return graph
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+def compile(request):
+    return request.param
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Every graph that reaches the compiler."""
+    seen, build = [], private.inductor
+    monkeypatch.setattr(private, "inductor", lambda graph, inputs: seen.append(graph) or build(graph, inputs))
+    return seen

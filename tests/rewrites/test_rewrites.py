@@ -1,0 +1,146 @@
+"""Each rewrite gives eager PyTorch's values and gradients."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import stats
+from support import hook, mean_of_model, trainer
+from torch import nn
+
+import canter
+from canter.rewrites import dropout, products, recurrent
+from canter.rewrites.eager import Tuning
+from canter.rewrites.graph import Rewrites
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _on_any_processor(monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", torch.backends.mkldnn.is_available)
+
+
+def with_gradients(fn, inputs):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = fn(*leaves)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, torch.autograd.grad((output * weights).sum(), leaves)
+
+
+CASES = {
+    "large product": (F.linear, [(70, 300), (260, 300), (260,)]),
+    "strided product": (lambda a, b: a[:, ::2] @ b[::2, 1:], [(70, 600), (600, 261)]),
+    "scaled product": (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), [(70, 260), (70, 300), (300, 260)]),
+    "full bias": (torch.addmm, [(70, 260), (70, 300), (300, 260)]),
+    "one row": (F.linear, [(1, 30), (20, 30), (20,)]),
+    "one channel": (lambda x, w: F.max_pool2d(F.conv2d(x, w).relu(), 2).view(32, -1), [(32, 1, 27, 27), (16, 1, 5, 5)]),
+    "groups": (lambda x, w: F.max_pool2d(F.conv2d(x, w, None, 2, 1, 1, 2), (3, 2)), [(16, 16, 23, 23), (32, 8, 3, 3)]),
+    "overlap": (lambda x, w: F.max_pool2d(F.conv2d(x, w, padding="same"), 3, 2), [(16, 16, 13, 13), (32, 16, 3, 3)]),
+    "1-d": (lambda x, w: F.max_pool1d(F.conv1d(x, w, None, 2, 3, 2), 3).view(16, -1), [(16, 24, 201), (32, 24, 5)]),
+    "indices": (lambda x: x[torch.tensor([0, -1, 0])].gather(1, torch.tensor([[2], [0], [1]])), [(4, 3)]),
+}
+
+
+@pytest.mark.parametrize("where", ["graph", "eager"])
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(case, where):
+    fn, shapes = CASES[case]
+    inputs = [torch.randn(shape) for shape in shapes]
+    expected = with_gradients(fn, inputs)
+    if where == "graph":
+        with (rewrites := Rewrites(CPU)), rewrites.layouts:
+            got = with_gradients(fn, inputs)
+    else:
+        tuning = Tuning(nn.Identity(), CPU)
+        with tuning.session():
+            for _ in range(2):
+                with tuning:
+                    got = with_gradients(fn, inputs)
+        assert tuning.cost.kernels == ("product" in case or "bias" in case)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize(
+    ("layers", "both_ways", "bias", "batch_first"), [(1, False, True, True), (2, True, False, False)]
+)
+def test_recurrent_layers(kind, layers, both_ways, bias, batch_first):
+    module = getattr(nn, kind.upper())(5, 96, layers, bias, batch_first, bidirectional=both_ways)
+    x, state = torch.randn((48, 3, 5) if batch_first else (3, 48, 5)), torch.randn(layers * (1 + both_ways), 48, 96)
+
+    def using(function):
+        def run(x, h, *weights):
+            hidden = h if kind == "gru" else (h, h * 2)
+            outputs = function(x, hidden, list(weights), bias, layers, 0.0, True, both_ways, batch_first)
+            return torch.cat([output.flatten() for output in outputs])
+
+        return with_gradients(run, [x, state, *module.parameters()])
+
+    torch.testing.assert_close(using(getattr(recurrent, kind)), using(getattr(torch, kind)), rtol=1e-4, atol=1e-4)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return torch.stack([F.dropout(x, 0.3), F.dropout(x, 0.3)], 1) * self.weight
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.inductor)])
+def test_dropout_masks_are_independent_and_reach_backward(compile):
+    model, masks = Masked(1, 1), []
+    model.weight.data.fill_(1)
+
+    def look(t, e):
+        masks.append(e.output)
+        torch.testing.assert_close(e.input_grads * e.output.numel(), e.output.sum(1))
+
+    loss = canter.Objective(lambda m, x: canter.Loss((output := m(x)).mean(), output=output))
+    watch = hook(needs=["output", "input_grads"], on_step=look)
+    fitted = trainer(model, loss, torch.optim.SGD(model.parameters(), 0), hooks=[watch], compile=compile)
+    fitted.fit(torch.ones(256, 512), epochs=12, batch_size=256)
+    values = torch.stack(masks)
+    torch.testing.assert_close(values.unique(), torch.tensor([0, 1 / 0.7]))
+    kept = ((values > 0).double().numpy() - 0.7) / 0.21**0.5
+    assert abs(kept.mean()) * kept.size**0.5 < 4.5
+    for axis in range(4):  # steps, rows, layers, columns
+        for lag in (1, 2, 16, 64)[: 1 if kept.shape[axis] == 2 else 2 if axis == 0 else 4]:
+            along = np.moveaxis(kept, axis, 0)
+            pairs = along[lag:] * along[:-lag]
+            assert abs(pairs.mean()) * pairs.size**0.5 < 4.5
+    assert stats.kstest(kept.sum((0, 1, 2)) / (kept.size / 512) ** 0.5, "norm").pvalue > 1e-4
+
+
+@pytest.mark.parametrize("keys", [(0, 0), (1, 0), (-5, 2**31 - 1)])
+def test_the_hash_is_uniform_and_avalanches(keys):
+    counter, keys = torch.arange(1 << 18, dtype=torch.int32), torch.tensor(keys, dtype=torch.int32)
+    bits = dropout.random_bits(counter, keys)
+    top = (bits >> 28) & 15
+    assert stats.chisquare(torch.bincount((top[0::2] * 16 + top[1::2]).long())).pvalue > 1e-4
+    sample = counter[::16] * 2
+    others = [dropout.random_bits(sample ^ (1 << bit), keys) for bit in range(19, 30)]
+    others += [
+        dropout.random_bits(sample + 1, keys),
+        dropout.random_bits(sample, keys ^ torch.tensor([0, 1], dtype=torch.int32)),
+    ]
+    for other in others:
+        flips = ((dropout.random_bits(sample, keys) ^ other)[:, None] >> torch.arange(32) & 1).double().mean(0)
+        assert (flips - 0.5).abs().max() < 0.02
+
+
+def test_an_overflowing_product_is_caught_by_its_factors():
+    model = nn.Linear(16, 16, bias=False)
+    model.weight.data.zero_()
+    loss = canter.Objective(lambda m, x: (m(x) * 1e30).sum())
+    with pytest.raises(canter.NonFiniteError, match="gradient"):
+        trainer(model, loss, compile=True).fit(torch.full((2, 16), 1e30), epochs=1, batch_size=1)
+    assert not model.weight.any()
+
+
+def test_our_kernels_are_gone_after_a_fit():
+    torch.manual_seed(1)
+    before = torch.empty(10_000).bernoulli_(0.5)
+    trainer(nn.Sequential(nn.Linear(300, 300), nn.Dropout()), mean_of_model()).fit(
+        torch.ones(256, 300), epochs=1, batch_size=64
+    )
+    torch.manual_seed(1)
+    assert torch.empty(10_000).bernoulli_(0.5).equal(before)

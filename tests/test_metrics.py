@@ -1,0 +1,113 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as reference
+from support import Scale, classes, sgd, trainer
+from torch import nn
+
+import canter
+from canter import metrics
+
+
+def evaluate(output, target, size, loss=F.cross_entropy, **named):
+    return canter.Trainer(nn.Identity(), loss, metrics=named).evaluate((output, target), size)
+
+
+@given(
+    st.integers(0, 1000),
+    st.integers(1, 60),
+    st.integers(3, 7),
+    st.integers(1, 20),
+    st.sampled_from(["ids", "column", "one-hot"]),
+)
+def test_classification_matches_scikit_learn(seed, rows, count, size, form):
+    rng = np.random.default_rng(seed)
+    scores, y = rng.normal(size=(rows, count)), rng.integers(count, size=rows)
+    target = {"ids": y, "column": y[:, None], "one-hot": np.eye(count)[y]}[form]
+    got = evaluate(
+        scores,
+        target,
+        size,
+        a=metrics.Accuracy(),
+        k=metrics.TopK(2),
+        c=metrics.ConfusionMatrix(),
+        p=metrics.Perplexity(),
+    )
+    guess, every, table = scores.argmax(1), list(range(count)), got.tables["c"]
+    assert got["a"] == got["c"] == pytest.approx(reference.accuracy_score(y, guess))
+    assert got["k"] == pytest.approx(reference.top_k_accuracy_score(y, scores, k=2, labels=every))
+    assert got["p"] == pytest.approx(math.exp(reference.log_loss(y, torch.tensor(scores).softmax(1), labels=every)))
+    assert table.counts == reference.confusion_matrix(y, guess, labels=every).tolist()
+    scorers = {
+        "recall": reference.recall_score,
+        "precision": reference.precision_score,
+        "f1": reference.f1_score,
+        "iou": reference.jaccard_score,
+    }
+    for name, score in scorers.items():
+        assert getattr(table, name) == pytest.approx(score(y, guess, labels=every, average=None, zero_division=0))
+        assert got[f"c/{name}"] == pytest.approx(score(y, guess, labels=np.unique(y), average="macro", zero_division=0))
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.integers(1, 3), st.integers(1, 20))
+def test_regression_matches_scikit_learn(seed, rows, width, size):
+    output, target = np.random.default_rng(seed).normal(size=(2, rows, width))
+    got = evaluate(
+        output, target[:, 0] if width == 1 else target, size, F.mse_loss, mae=metrics.MAE(), rmse=metrics.RMSE()
+    )
+    assert got["mae"] == pytest.approx(reference.mean_absolute_error(target, output))
+    assert got["rmse"] == pytest.approx(reference.mean_squared_error(target, output) ** 0.5)
+
+
+@pytest.mark.parametrize("shape", [(12,), (12, 1), (4, 3)])
+def test_binary_outputs_turn_where_their_loss_says(shape):
+    logits, y = torch.randn(shape), torch.randint(2, shape)
+    right = ((logits > 0) == y).double().mean().item()
+    assert evaluate(logits, y, 5, F.binary_cross_entropy_with_logits, a=metrics.Accuracy())["a"] == pytest.approx(right)
+    assert evaluate(logits.sigmoid(), y, 5, nn.BCELoss(), a=metrics.Accuracy())["a"] == pytest.approx(right)
+
+
+def test_labels_that_the_criterion_ignores_do_not_count():
+    scores, y = torch.randn(6, 3, 5), torch.randint(3, (6, 5))
+    got = evaluate(scores, y, 4, nn.CrossEntropyLoss(ignore_index=0), a=metrics.Accuracy(), p=metrics.Perplexity())
+    assert got["a"] == pytest.approx((scores.argmax(1) == y)[y != 0].double().mean().item())
+    assert got["p"] == pytest.approx(math.exp(got["loss"]))
+
+
+def test_every_kind_of_metric_agrees_in_training_and_validation(compile):
+    import torchmetrics
+
+    named = {
+        "own": metrics.Accuracy(),
+        "matrix": metrics.ConfusionMatrix(["cat", "dog", "eel"]),
+        "top1": metrics.TopK(1),
+        "object": torchmetrics.Accuracy("multiclass", num_classes=3),
+        "mean": lambda output, target: (output.argmax(1) == target).float().mean().item(),
+        "rows": lambda output, target: output.argmax(1) == target,
+    }
+    fitted = trainer(metrics=named, compile=compile)
+    history = fitted.fit(classes(22), classes(9, seed=2), epochs=2, batch_size=5)
+    for side, rows in (("train", 22), ("val", 9)):
+        assert all(history[f"{side}/{name}"] == pytest.approx(history[f"{side}/own"]) for name in named)
+        assert sum(history.tables[f"{side}/matrix"].support) == rows
+    assert fitted.plan.compiled == compile
+    assert str(history.tables["val/matrix"]).splitlines()[0].split()[:6] == [
+        "target",
+        "cat",
+        "dog",
+        "eel",
+        "rows",
+        "recall",
+    ]
+
+
+def test_a_function_that_is_no_mean_is_refused():
+    model, data = Scale(), (torch.tensor([0.0, 0, 3, 4]), torch.zeros(4))
+    fitted = trainer(model, F.mse_loss, sgd(model, 0), metrics={"rmse": lambda o, t: F.mse_loss(o, t).sqrt()})
+    with pytest.raises(ValueError, match=r"'rmse'.*not a mean"):
+        fitted.evaluate(data, 4)

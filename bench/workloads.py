@@ -69,9 +69,10 @@ class Workload:
     optimizer: partial
     batch: int
     steps: int  # in one timed round
+    seed: int = 0
 
-    def start(self, device="cpu", seed=0, **options):
-        torch.manual_seed(seed)
+    def start(self, device="cpu", **options):
+        torch.manual_seed(self.seed)
         model = self.build().to(device)
         return model, self.optimizer(model.parameters(), **options)
 

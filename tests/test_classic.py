@@ -194,7 +194,7 @@ def test_the_rate_finder_leaves_no_trace():
     for each in (swept, plain):
         each.fit(DATA, epochs=1, batch_size=8)
     before = torch.get_rng_state(), random.getstate()
-    sweep = canter.find_lr(swept, DATA, 8, high=100)
+    sweep = canter.find_lr(swept, (DATA[0], DATA[0][:, :3].argmax(1)), 8, high=100)
     assert torch.get_rng_state().equal(before[0]) and random.getstate() == before[1]
     assert sweep.rates[0] == 1e-6 and 1e-4 < sweep.suggestion < 1 and sweep.plot().axes
     for each in (swept, plain):

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 IGNORED = -100
+Labels = tuple[float, float, str]  # the least and greatest target of a whole set, and a sentence that says so
 _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _BY_ELEMENT = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, *_BINARY)
@@ -34,9 +35,9 @@ def per_row(criterion: Callable[[Any, Any], Tensor]) -> PerRow:
 class Findings:
     """What one call of a criterion showed."""
 
-    def __init__(self, target: Any, labels: tuple[float, float] | None) -> None:
+    def __init__(self, target: Any, labels: Labels | None) -> None:
         self.target = target
-        self.labels = labels  # the least and greatest target of the whole set, where they are known
+        self.labels = labels
         self.counts: list[Any] = []
         self.sums: list[Tensor] = []
         self.ignored = IGNORED
@@ -46,7 +47,7 @@ class Findings:
         return any(value is total for total in self.sums)
 
 
-def call(criterion: Any, output: Any, target: Any, labels: tuple[float, float] | None) -> tuple[Tensor, Findings]:
+def call(criterion: Any, output: Any, target: Any, labels: Labels | None) -> tuple[Tensor, Findings]:
     findings = Findings(align(output, target), labels)
     if criterion in _BY_CLASS or criterion in _BY_ELEMENT:
         return _watch(findings, criterion, (output, findings.target), {}), findings
@@ -94,10 +95,10 @@ def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, opt
         ignored = findings.ignored = options.get("ignore_index", IGNORED)
         all_count = False
         if findings.labels is not None and target is findings.target:
-            least, greatest = findings.labels
+            least, greatest, _ = findings.labels
             all_count = not least <= ignored <= greatest and options.get("weight") is None
             if (greatest >= classes and greatest != ignored) or (least < 0 and least != ignored):
-                raise ValueError(f"The labels run from {least} to {greatest}. {_label_range(classes)}")
+                raise ValueError(findings.labels[2] + _label_range(classes))
         if target.dim() == output.dim() and target.shape[1] == 1:
             target = target.squeeze(1)
         if target.is_floating_point():

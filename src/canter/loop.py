@@ -52,7 +52,8 @@ def run(fit: Fit) -> Iterator[Record]:
                 if record is not None:
                     yield record
 
-        signal, stopped, overdue, least = fit.agree(halt.signal, halt.stopped, fit.saver.overdue(), -pace)
+        steps = min(pace, steps_until_due(fit))
+        signal, stopped, overdue, steps = fit.agree(halt.signal, halt.stopped, fit.saver.overdue(), -steps)
         if signal:
             fit.saver.save()
             halt.leave(signal)
@@ -62,7 +63,7 @@ def run(fit: Fit) -> Iterator[Record]:
             fit.saver.save()
 
         began, before = time.perf_counter(), progress.step
-        fit.stepper.run(fit.source, min(-least, steps_until_due(fit)))
+        fit.stepper.run(fit.source, -steps)
         progress.owed = True
         pace = max(1, min(4 * pace, int((progress.step - before) * _BREATH / (time.perf_counter() - began))))
         fit.display.update()

@@ -24,8 +24,9 @@ class Sweep:
 
     @property
     def suggestion(self) -> float:
-        """A tenth of the rate at which the loss was least."""
-        return self.rates[self.losses.index(min(self.losses))] / 10
+        """A tenth of the rate at which the loss was least. The first steps have too little to smooth over."""
+        skipped = len(self.losses) // 5
+        return min(zip(self.losses[skipped:], self.rates[skipped:]))[1] / 10
 
     def plot(self) -> "Figure":
         from canter.curves import new_figure
@@ -42,9 +43,9 @@ class _Watch(Hook):
         self.sweep, self.average = Sweep([], []), 0.0
 
     def on_step(self, trainer: Trainer, event: Event) -> None:
-        self.average = 0.8 * self.average + 0.2 * event.loss
+        self.average = 0.9 * self.average + 0.1 * event.loss
         self.sweep.rates.append(event.lr)
-        self.sweep.losses.append(self.average / (1 - 0.8**event.step))
+        self.sweep.losses.append(self.average / (1 - 0.9**event.step))
         least = min(self.sweep.losses)
         if self.sweep.losses[-1] > least + 3 * abs(self.sweep.losses[0]):
             trainer.stop()

@@ -70,7 +70,7 @@ class Scorer:
                 f"a dict of canter.Phase, or None, but it is {loss!r}."
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
-        self.labels: tuple[float, float] | None = None
+        self.labels: criterion.Labels | None = None
         self.entrance = _entrance(model)
         self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
         self.predicts_next = self.hugging_face and any(
@@ -91,6 +91,10 @@ class Scorer:
         if outcome.loss.dim():
             outcome.loss = outcome.loss.reshape(())
         return outcome
+
+    def expect(self, labels: tuple[float, float] | None) -> None:
+        """Knowing the range of all targets, the first step can refuse a label that a later one would meet."""
+        self.labels = labels and (*labels, f"The labels run from {labels[0]} to {labels[1]}. ")
 
     def forward(self, inputs: Any) -> Any:
         """The model's output for inputs alone."""

@@ -49,10 +49,10 @@ def differentiate(
     private.backward(loss, turn.first_gradient(loss, scale), params)
     seen = {"batch": batch, "output": outcome.output, "target": outcome.target}
     if "output_grads" in turn.needs:
-        seen["output_grads"] = nested.on_tensors(lambda t: t.grad / scale if t.retains_grad else None, outcome.output)
+        seen["output_grads"] = nested.on_tensors(lambda t: t.grad if t.retains_grad else None, outcome.output)
     if "input_grads" in turn.needs:
         inputs = batch[:-1] if isinstance(batch, (tuple, list)) and len(batch) > 1 else batch
-        grads = nested.on_tensors(lambda t: None if t.grad is None else t.grad / scale, inputs)
+        grads = nested.on_tensors(lambda t: t.grad, inputs)
         seen["input_grads"] = grads[0] if isinstance(grads, (tuple, list)) and len(grads) == 1 else grads
     return Pass(sums, outcome.summed, {need: nested.on_tensors(Tensor.detach, seen[need]) for need in turn.needs})
 
@@ -145,10 +145,15 @@ class Learner:
         summed = any(done.summed for done in passes)
         if reducer is not None:
             total, count, summed, rows = reducer.finish([total, count, summed, rows])
+        seen = turn.collect([done.seen for done in passes], self.name)
         if turn.weighted or recipe.scaler.active:
             scale = recipe.scaler.scale * (count + (count == 0) if turn.weighted and not summed else 1)
             optimizers.multiply(self._grads(), recipe.shards / scale)
-        return sums, Result(total, count, int(rows), bool(summed), turn.collect([p.seen for p in passes], self.name))
+            for need in turn.needs & {"input_grads", "output_grads"}:
+                seen[need] = nested.on_tensors(
+                    lambda grad: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale, seen[need]
+                )
+        return sums, Result(total, count, int(rows), bool(summed), seen)
 
     def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
         score = self._score_with_others if turn.weighted and isinstance(self.scorer.loss, Objective) else self.score

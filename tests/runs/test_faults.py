@@ -251,7 +251,7 @@ def finish(folder, compile):
 def test_a_signal_saves_at_the_next_step_and_leaves(place, number, compile, step, tmp_path):
     process = start(tmp_path, place, number, compile)
     errors = process.communicate(timeout=120)[1]
-    assert process.returncode == (-number if number == signal.SIGINT else 128 + number), errors
+    assert errors.endswith("KeyboardInterrupt\n") if number == signal.SIGINT else process.returncode == 128 + number
     view = reader.read(tmp_path)
     assert (view.state, view.saves[-1].step) == ("interrupted", step)
     assert_same(finish(tmp_path, compile), finish(None, compile))

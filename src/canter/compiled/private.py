@@ -6,6 +6,7 @@ import tempfile
 import threading
 import types
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -210,15 +211,27 @@ def refuse_effects(module: fx.GraphModule) -> None:
     """In a backend: raise if the traced code does anything that running its graph alone would not."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    for changed in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
+    effects = InstructionTranslator.current_tx().output.side_effects
+    for changed in effects._get_modified_vars():
         is_ours = type(changed).__name__ == "TorchFunctionModeStackVariable"
-        if "Existing" in type(changed.mutation_type).__name__ and not is_ours:
+        if "Existing" in type(changed.mutation_type).__name__ and not is_ours and not _put_back(changed, effects):
             raise CompileError(f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)")
     for node in module.graph.nodes:
         if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
             raise CompileError("the model or loss draws from Python's random module")
         if "checkpoint" in str(node.target) and node.op == "call_function":
             raise CompileError("the model recomputes activations to save memory, which one graph would undo")
+
+
+def _put_back(variable: Any, effects: Any) -> bool:
+    """Whether an object's attributes end as they began, as a context variable's do."""
+    stores, owner = effects.store_attr_mutations.get(variable, {}), getattr(variable, "value", None)
+    if not stores or isinstance(owner, (dict, list, set, deque)):
+        return False
+    return all(
+        new.is_python_constant() and new.as_python_constant() is getattr(owner, name, ...)
+        for name, new in stores.items()
+    )
 
 
 def _kind(variable: Any) -> str:

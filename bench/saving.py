@@ -1,0 +1,73 @@
+"""What saves cost."""
+
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import canter
+from bench.timing import heads, interleave, row
+from bench.workloads import WORKLOADS
+from canter.runs.saver import Saver
+
+
+def saving(options):
+    heads("Default saving in a 10 s run of short, validated epochs", "", "epochs", "saves", "share of the run")
+    spent, save = [], Saver.save
+
+    def timed(self):
+        began, known = time.perf_counter(), self.known
+        save(self)
+        spent.extend([time.perf_counter() - began] * (self.known != known))
+
+    Saver.save = timed
+    for label in options.workloads:
+        workload = WORKLOADS[label]
+        model, optimizer = workload.start()
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            trainer = canter.Trainer(model, F.cross_entropy, optimizer, run_dir=folder, progress=False)
+            for record in trainer.iterate(workload.data(), workload.data(1), epochs=100_000, batch_size=workload.batch):
+                if record["epoch"] == 1:  # it has compiled
+                    spent.clear()
+                    began = time.perf_counter()
+                if time.perf_counter() - began > 10:
+                    break
+            row(label, trainer.epoch, len(spent), f"{sum(spent) / (time.perf_counter() - began):.1%}")
+    Saver.save = save
+    _large(options)
+
+
+def _megabytes(name):
+    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+
+def _large(options):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(21)))
+    optimizer = torch.optim.Adam(model.parameters())
+    trainer = canter.Trainer(model, F.mse_loss, optimizer, progress=False, device="cpu")
+    trainer.fit((torch.ones(2, 2048),) * 2, epochs=1, batch_size=2)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+
+        def with_torch():
+            with Path(folder, "new.pt").open("wb") as file:
+                torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(folder, "new.pt").replace(Path(folder, "state.pt"))
+
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = _megabytes("VmRSS")
+        trainer.save(Path(folder, "save"))
+        extra = _megabytes("VmHWM") - before
+        seconds, _ = interleave(
+            {"torch": with_torch, "canter": lambda: trainer.save(Path(folder, "save"))}, options.rounds
+        )
+        size = Path(folder, "state.pt").stat().st_size >> 20
+    heads(f"Saving {size:,} MB, sync included", "torch.save, s", "canter, s", "canter's extra memory, MB")
+    row(*(f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in seconds.values()), extra)

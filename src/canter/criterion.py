@@ -56,6 +56,15 @@ def call(criterion: Any, output: Any, target: Any, labels: Labels | None) -> tup
     return loss, findings
 
 
+def is_row_by_row(criterion: Any) -> bool:
+    """Whether it is known to give one figure at any batch size, as a Dice or contrastive loss would not."""
+    return (
+        criterion in _BY_CLASS
+        or criterion in _BY_ELEMENT
+        or type(criterion).__module__ == torch.nn.modules.loss.__name__
+    )
+
+
 def align(output: Any, target: Any) -> Any:
     """Targets N beside outputs N×1, or the reverse, are N pairs and never an N×N broadcast."""
     if isinstance(output, Tensor) and isinstance(target, Tensor) and output.dim() != target.dim():

@@ -20,12 +20,14 @@ from canter.tally import Tally
 
 
 @contextmanager
-def _untouched(model: nn.Module, source: Source, recipe: Recipe) -> Iterator[Tuning]:
+def _untouched(model: nn.Module, source: Source, recipe: Recipe, needs_grad: bool) -> Iterator[Tuning]:
+    """The model draws the same numbers on every pass, and nothing shows afterwards that there was one."""
     source.start(0)
     source.expect(source.length or 0)
     tuning = Tuning(model, recipe.device)
-    with modes.kept(model), seeds.borrowed(recipe.device), tuning.session():
+    with modes.kept(model), seeds.borrowed(recipe.device), tuning.session(), torch.set_grad_enabled(needs_grad):
         model.eval()
+        seeds.seed_all(source.context.seed_for(seeds.Use.EVAL, recipe.world.rank), recipe.device)
         try:
             yield tuning
         finally:
@@ -36,11 +38,9 @@ def _untouched(model: nn.Module, source: Source, recipe: Recipe) -> Iterator[Tun
 
 
 def _shares(source: Source, recipe: Recipe, idle: Callable[[Any], Any]) -> Iterator[Any]:
-    """This process's share of each batch, or None. The model draws the same numbers on every pass."""
+    """This process's share of each batch, or None."""
     while not source.over:
         for batch in source.take(1):
-            seed = source.context.seed_for(seeds.Use.EVAL, recipe.world.rank, source.position)
-            seeds.seed_all(seed, recipe.device)
             if batch is None and recipe.sharded:  # every process must take part in FSDP's exchanges
                 idle(source.spare())
             yield batch
@@ -52,22 +52,20 @@ def evaluate(
     """The mean losses and the metrics. None if `give_up` came true on the way."""
 
     def score(batch: Any) -> dict[str, Any]:
-        outcomes = {}
-        for name, scorer in scorers.items():
-            with torch.set_grad_enabled(getattr(scorer.loss, "needs_grad", False)), recipe.autocast(), tuning:
-                outcomes[name] = scorer(batch, training=False)
-        return outcomes
+        with recipe.autocast(), tuning:
+            return {name: scorer(batch, training=False) for name, scorer in scorers.items()}
 
     began, rows = time.perf_counter(), 0
     tally.clear()
-    with _untouched(next(iter(scorers.values())).model, source, recipe) as tuning:
+    needs_grad = any(scorer.needs_grad for scorer in scorers.values())
+    with _untouched(next(iter(scorers.values())).model, source, recipe, needs_grad) as tuning:
         for batch in _shares(source, recipe, score):
             if recipe.world.size == 1 and give_up():
                 return None
             if batch is None:
                 continue
             rows += nested.rows(batch)
-            for name, outcome in score(batch).items():
+            for name, outcome in tuning.on_few_threads(score, batch).items():
                 sums = tally.measure(outcome, name, recipe.known)
                 tally.add(only_if(sums[f"count:{name}"] > 0, sums))
                 tally.add_outputs(outcome.output, outcome.target, name)
@@ -85,7 +83,7 @@ def predict(scorer: Scorer, source: Source, recipe: Recipe) -> Any:
     """The model's outputs on the CPU, in input order."""
 
     def forward(batch: Any) -> Any:
-        with torch.set_grad_enabled(getattr(scorer.loss, "needs_grad", False)), recipe.autocast(), tuning:
+        with recipe.autocast(), tuning:
             output = scorer.forward(batch)
         if getattr(output, "past_key_values", None) is not None:  # a language model's cache has no rows
             output = type(output)(**{key: value for key, value in output.items() if key != "past_key_values"})
@@ -95,10 +93,10 @@ def predict(scorer: Scorer, source: Source, recipe: Recipe) -> Any:
         dtype = torch.float32 if tensor.dtype == recipe.dtype else tensor.dtype  # autocast's type is not the caller's
         return tensor.detach().to("cpu", dtype).contiguous()
 
-    with _untouched(scorer.model, source, recipe) as tuning:
+    with _untouched(scorer.model, source, recipe, scorer.needs_grad) as tuning:
         own = []
         for batch in _shares(source, recipe, forward):
-            output = None if batch is None else forward(batch)
+            output = None if batch is None else tuning.on_few_threads(forward, batch)
             if batch is not None and nested.rows(batch) == 1:  # a model's squeeze() takes the row's dimension too
                 output = nested.on_tensors(lambda t: t if t.shape[:1] == (1,) else t[None], output)
             own.append(output)

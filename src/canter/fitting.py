@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import canter
-from canter import best, data, display, loop, optimizers, resuming, seeds
+from canter import best, display, loop, optimizers, resuming, seeds
 from canter.compiled.learner import CompiledLearner
 from canter.data.source import Source
 from canter.data.streams import Stream
@@ -128,7 +128,7 @@ def _open(rig: Rig, request: Request, whole: ExitStack) -> tuple[Source, Source 
     rig.batch_size = request.val_batch_size or source.batch_size or rig.batch_size
     if request.val is None:
         return source, None
-    val = rig.open(request.val, rig.batch_size if data.is_rows(request.val) else None)
+    val = rig.open_to_read(request.val, request.val_batch_size)
     whole.callback(val.close)
     return source, val
 

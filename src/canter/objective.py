@@ -71,6 +71,7 @@ class Scorer:
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
         self.labels: criterion.Labels | None = None
+        self.needs_grad = isinstance(loss, Objective) and loss.needs_grad
         self.entrance = _entrance(model)
         self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
         self.predicts_next = self.hugging_face and any(

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from canter import data, evaluation, modes
+from canter import criterion, data, evaluation, modes
 from canter.compiled.learner import CompiledLearner
 from canter.data.columns import Placement
+from canter.data.rows import Arrays
 from canter.data.source import Context, Source
 from canter.history import Figures
 from canter.hooks.base import Hooks
@@ -21,6 +22,8 @@ from canter.runs.saver import Saver
 from canter.runs.tree import Tree
 from canter.schedules import Schedule
 from canter.tally import Tally
+
+_EVAL_ROWS, _EVAL_BYTES = 256, 1 << 19
 
 
 @dataclass
@@ -41,7 +44,7 @@ class Rig:
     learners: dict[str, CompiledLearner] = field(
         default_factory=dict
     )  # kept from fit to fit, with their compiled graphs
-    batch_size: int = 256  # for evaluation; a fit sets it to its own
+    batch_size: int = 64  # for evaluation; a fit sets it to its own
     fits: int = 0
     trained: bool = False  # this trainer has itself taken a step
     joined: bool = False
@@ -55,6 +58,17 @@ class Rig:
         norms = training and any(module.training and modes.is_batch_norm(module) for module in model.modules())
         context = Context(Placement(self.recipe.device, dtype), self.recipe.world, self.seed, training, shuffle, norms)
         return data.open_source(given, batch_size, context)
+
+    def open_to_read(self, given: Any, batch_size: int | None) -> Source:
+        """By default rows come in the training's batches, or in larger ones where that can only save time."""
+        source = self.open(given, (batch_size or self.batch_size) if data.is_rows(given) else None)
+        plain = all(criterion.is_row_by_row(phase.loss) for phase in self.phases.values())
+        if batch_size is None and data.is_rows(given) and isinstance(source, Arrays) and plain:
+            size = min(_EVAL_ROWS, _EVAL_BYTES // source.columns.row_bytes)
+            # A token takes few bytes and may unfold into very many, so only rows of floats are judged by their size.
+            if size > self.batch_size and source.columns.starts_with_floats and not self.hooks.by_call["on_eval_batch"]:
+                return self.open(given, size)
+        return source
 
     def evaluate(self, source: Source, give_up: Callable[[], Any]) -> Figures | None:
         model = self.tree.model

@@ -121,11 +121,21 @@ def adadelta(p: Tensor, g: Tensor, s: State, h: Any) -> Tensor:
     return p - h.lr * delta
 
 
+def rprop(p: Tensor, g: Tensor, s: State, h: Any) -> Tensor:
+    g = -g if h.maximize else g
+    _count(s)
+    agreement, size = g * s["prev"], s["step_size"]
+    size = torch.where(agreement > 0, size * h.etas[1], torch.where(agreement < 0, size * h.etas[0], size))
+    s["step_size"], s["prev"] = size.clamp(*h.step_sizes), torch.where(agreement < 0, 0, g)
+    return p - s["prev"].sign() * s["step_size"]
+
+
 def initial(key: str, p: Tensor, group: dict[str, Any]) -> Tensor:
     """A state entry as the optimizer itself would start it."""
     if key in ("step", "mu_product"):
         return torch.tensor(float(key == "mu_product"), device=p.device)
-    return torch.full_like(p, group["initial_accumulator_value"] if key == "sum" else 0, requires_grad=False)
+    start = {"sum": group.get("initial_accumulator_value"), "step_size": group["lr"]}.get(key) or 0
+    return torch.full_like(p, float(start), requires_grad=False)
 
 
 def _with(always: str, **optional: str) -> Callable[[dict[str, Any]], list[str]]:
@@ -142,5 +152,6 @@ RULES: dict[type, Rule] = {
     optim.RAdam: Rule(radam, _with("step exp_avg exp_avg_sq")),
     optim.RMSprop: Rule(rmsprop, _with("step square_avg", momentum="momentum_buffer", centered="grad_avg")),
     optim.Adagrad: Rule(adagrad, _with("step sum")),
+    optim.Rprop: Rule(rprop, _with("step prev step_size")),
     optim.Adadelta: Rule(adadelta, _with("step square_avg acc_delta")),
 }

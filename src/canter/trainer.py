@@ -169,7 +169,7 @@ class Trainer:
 
         batch_size      For data given as rows. On several processes it is the size over all of them.
         validate_every  Steps between records. By default there is one at each epoch's end.
-        val_batch_size  For validation data given as rows; by default the training batch size.
+        val_batch_size  For validation data given as rows; by default the training batch size, or more for small rows.
         best, best_mode The figure that decides the best weights ("val/loss"), and "min" or "max" if its name leaves
                         that open.
         nonfinite       "raise" at a step whose loss or gradient is not finite, or "skip" and count it.
@@ -216,7 +216,7 @@ class Trainer:
     def _reading(self, data: Any, batch_size: int | None) -> Iterator[Any]:
         check_counts(batch_size=batch_size)
         self._rig.join_processes()
-        with closing(self._rig.open(data, batch_size or self._rig.batch_size)) as source, self._rig.steady():
+        with closing(self._rig.open_to_read(data, batch_size)) as source, self._rig.steady():
             yield source
 
     def save(self, path: str | PathLike[str]) -> None:

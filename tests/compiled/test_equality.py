@@ -30,6 +30,7 @@ SETTINGS = {
     ),
     optim.Adadelta: st.fixed_dictionaries(DECAY),
     optim.Rprop: st.just({}),
+    optim.ASGD: st.just({}),  # it has no rule, so its own step runs
 }
 
 

@@ -116,13 +116,8 @@ class CompiledLearner(Learner):
 
     def update(self, batches: list[Any], turn: Turn) -> Result:
         self.ran_graph, self.declined, self.latest = False, False, None
-        if not self.plan.compiled and self.tuning.alone:
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
-                return super().update(batches, turn)
-            finally:
-                torch.set_num_threads(threads)
+        if not self.plan.compiled:
+            return self.tuning.on_few_threads(super().update, batches, turn)
         run = None
         if self._fuses(turn):
             with self._or_eager(lambda: batches[0]):

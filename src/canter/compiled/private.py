@@ -9,7 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -64,7 +64,12 @@ class Kernels:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default._op(x, weight, bias, "none", [], "")
+    return _onednn_linear()(x, weight, bias, "none", (), None)
+
+
+@cache
+def _onednn_linear() -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default._op
 
 
 def onednn_packed(weight: Tensor, rows: int) -> Tensor:
@@ -284,7 +289,8 @@ _SETTINGS = {
 }
 
 
-_LIBRARY_CALLS = ("mm.", "conv", "canter.", "attention", "linalg", "fft", "pool", "sampl")
+_LAYERS = ("conv", "attention", "linalg", "fft", "pool", "sampl")
+_SHORT = 700  # operations
 
 
 def computed_once(tensor: Tensor) -> Tensor:
@@ -299,14 +305,13 @@ def computed_once(tensor: Tensor) -> Tensor:
 def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    # A graph of small, plain arithmetic becomes one kernel. A second thread would only wait, and there is no
-    # library call whose result's layout needs checking.
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
-    small = all(size_hint(t.numel()) <= SMALL for t in made if isinstance(t, Tensor))
-    fused = small and not any(word in str(node.target) for node in calls for word in _LIBRARY_CALLS)
-    if not fused:
-        return compile_fx(graph, list(inputs), config_patches=_SETTINGS)  # type: ignore[return-value]
+    settings = dict(_SETTINGS)
+    if all(size_hint(t.numel()) <= SMALL for t in made if isinstance(t, Tensor)):
+        settings["cpp.threads"] = 1
+    if len(calls) > _SHORT or any(word in str(node.target) for node in calls for word in _LAYERS):
+        return compile_fx(graph, list(inputs), config_patches=settings)  # type: ignore[return-value]
     built = []
 
     def build(inner: fx.GraphModule, examples: Any, **options: Any) -> Any:
@@ -316,10 +321,10 @@ def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
             built.append(kernel)
         return kernel
 
-    # Around so small a kernel, AOTAutograd's wrappers take a fifth of the time. They are skipped where they are idle.
+    # In a short graph, AOTAutograd's wrappers and the checks of layouts take up to a fifth of the time. Inputs are
+    # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        settings = _SETTINGS | {"size_asserts": False, "cpp.threads": 1}
-        wrapped: Any = compile_fx(graph, list(inputs), build, config_patches=settings)
+        wrapped: Any = compile_fx(graph, list(inputs), build, config_patches=settings | {"size_asserts": False})
     call = built[0].current_callable if built else None  # type: ignore[attr-defined]
     return wrapped if call is None else lambda *tensors: call(list(tensors))
 

@@ -12,7 +12,7 @@ from canter.compiled import private
 
 _NUMBERS = ("lr", "momentum", "dampening", "weight_decay", "eps", "alpha", "rho", "lr_decay", "momentum_decay")
 _MAY_BE_OFF = ("momentum", "dampening", "weight_decay")
-_SWITCHES = ("nesterov", "maximize", "amsgrad", "centered", "decoupled_weight_decay", "rule")
+_SWITCHES = ("nesterov", "maximize", "amsgrad", "centered", "decoupled_weight_decay", "rule", "etas", "step_sizes")
 
 
 class Numbers:

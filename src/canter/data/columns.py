@@ -140,6 +140,10 @@ class Columns:
         """Whether every array is a tensor on the model's device, where a compiled step can gather from it."""
         return all(isinstance(array, Tensor) and array.device == self.placement.device for array in self.arrays)
 
+    @property
+    def starts_with_floats(self) -> bool:
+        return "float" in str(self.host[0][:1].dtype)
+
     def keep_on_device(self) -> None:
         """Move the arrays to a GPU if they take under a quarter of its memory."""
         device = self.placement.device

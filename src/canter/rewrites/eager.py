@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from canter.compiled import private
 from canter.rewrites import dropout, products
 from canter.rewrites.layout import EAGERLY, Layouts
 
+T = TypeVar("T")
 aten = torch.ops.aten
 _LARGE = 2 * products.LARGE  # eagerly, a product must also repay the call into Python
 
@@ -93,10 +94,16 @@ class Tuning:
             self.holding = False
             yield
 
-    @property
-    def alone(self) -> bool:
-        """Whether a step is quickest on one thread."""
-        return self.cost is not None and self.cost.small and self.device.type == "cpu"
+    def on_few_threads(self, work: Callable[..., T], *args: Any) -> T:
+        """Call `work`, on one thread if the pass is small."""
+        if self.cost is None or not self.cost.small or self.device.type != "cpu":
+            return work(*args)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return work(*args)
+        finally:
+            torch.set_num_threads(threads)
 
     def __enter__(self) -> None:
         cost = self.cost

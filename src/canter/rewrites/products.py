@@ -28,11 +28,13 @@ def suits(a: Tensor, b: Tensor, least: int = LARGE) -> bool:
     return inner == other and rows * inner * columns >= least and min(rows, inner, columns) >= 8 and onednn_is_faster()
 
 
-def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    weight = b.t()
-    dense = weight.is_contiguous() or b.is_contiguous()
-    bias = None if bias is None else bias.contiguous()
-    return private.onednn_linear(a.contiguous(), weight if dense else weight.contiguous(), bias)
+def _dense(b: Tensor) -> Tensor:
+    """`b` as oneDNN's weight, which may lie either way round."""
+    return b.t() if b.is_contiguous() else b.t().contiguous()
+
+
+def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, linear: Any = private.onednn_linear) -> Tensor:
+    return linear(a.contiguous(), _dense(b), None if bias is None else bias.contiguous())
 
 
 def repeated(like: Tensor, b: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -44,9 +46,9 @@ def repeated(like: Tensor, b: Tensor, bias: Tensor | None) -> Callable[[Tensor],
 
 # Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.
 _library = torch.library.Library("canter", "FRAGMENT")
-_library.define("product(Tensor a, Tensor b, Tensor? bias) -> Tensor")
-_library.impl("product", onednn, "CPU")
-_library.impl("product", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]), "Meta")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", private.onednn_linear, "CPU")
+_library.impl("linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
 
 
 def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
@@ -58,8 +60,8 @@ def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     if not suits(a, b):
         return NotImplemented
     if bias is None or bias.shape == (columns,):
-        return torch.ops.canter.product(a.contiguous(), b, bias)
-    return torch.ops.canter.product(a.contiguous(), b, None) + bias
+        return onednn(a, b, bias, torch.ops.canter.linear)
+    return onednn(a, b, None, torch.ops.canter.linear) + bias
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:

@@ -26,9 +26,7 @@ class Watch(canter.Hook):
 
     def on_grads(self, trainer, event):
         first = event.grads["1.weight"].norm()
-        print(
-            f"step {event.step}: rate {event.lr}, gradients {first:.3f} (layer 1), {event.input_grads.norm():.3f} (input)"
-        )
+        print(f"step {event.step}: rate {event.lr}, gradient {first:.3f}, at the input {event.input_grads.norm():.3f}")
 
 
 torch.manual_seed(0)

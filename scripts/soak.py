@@ -36,12 +36,21 @@ def train(folder, options, started):
     model = nn.Sequential(nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 10))
     rows = torch.utils.data.Subset(torch.utils.data.TensorDataset(x, y), range(1500))
     canter.Trainer(
-        model, F.cross_entropy, torch.optim.AdamW(model.parameters(), 3e-3), schedule=canter.schedules.OneCycle(),
-        metrics={"confusion": canter.metrics.ConfusionMatrix()}, hooks=[canter.hooks.MovingAverage(0.9), Started(started)],
-        run_dir=canter.Run(folder, every=3), compile=options.compile, device="cpu", progress=False,
+        model,
+        F.cross_entropy,
+        torch.optim.AdamW(model.parameters(), 3e-3),
+        schedule=canter.schedules.OneCycle(),
+        metrics={"confusion": canter.metrics.ConfusionMatrix()},
+        hooks=[canter.hooks.MovingAverage(0.9), Started(started)],
+        run_dir=canter.Run(folder, every=3),
+        compile=options.compile,
+        device="cpu",
+        progress=False,
     ).fit(
-        canter.Batches(rows, 64, transform=jitter, workers=options.workers), (x[1500:], y[1500:]), epochs=2 * options.kills
-    )  # fmt: skip
+        canter.Batches(rows, 64, transform=jitter, workers=options.workers),
+        (x[1500:], y[1500:]),
+        epochs=2 * options.kills,
+    )
 
 
 class Started(canter.Hook):

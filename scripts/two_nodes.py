@@ -54,11 +54,26 @@ def launch(folder, flag, port):
     common = ["--nnodes=2", "--nproc-per-node=1", f"--master-addr={ADDRESSES[0]}", f"--master-port={port}"]
     return [
         subprocess.Popen(
-            ["ip", "netns", "exec", node, sys.executable, "-m", "torch.distributed.run", *common, f"--node-rank={rank}", __file__, folder, flag],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}, stderr=subprocess.PIPE, text=True,
+            [
+                "ip",
+                "netns",
+                "exec",
+                node,
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *common,
+                f"--node-rank={rank}",
+                __file__,
+                folder,
+                flag,
+            ],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"},
+            stderr=subprocess.PIPE,
+            text=True,
         )
         for rank, node in enumerate(NODES)
-    ]  # fmt: skip
+    ]
 
 
 def main():

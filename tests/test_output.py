@@ -35,14 +35,15 @@ def test_a_terminal_gets_a_bar_and_rows_that_fit(columns):
     code = """
 import support, time, canter
 slow, data = support.hook(on_step=lambda t, e: time.sleep(0.04)), support.classes()
-support.trainer(progress=True, hooks=[slow], metrics={"accuracy": canter.metrics.Accuracy()}).fit(data, data, epochs=3, batch_size=4)
+fitted = support.trainer(progress=True, hooks=[slow], metrics={"accuracy": canter.metrics.Accuracy()})
+fitted.fit(data, data, epochs=3, batch_size=4)
 """
     screen, line = pty.openpty()
     subprocess.run(
         [sys.executable, "-c", code], stdout=line, env=environment(COLUMNS=str(columns), TERM="xterm"), check=True
     )
     os.set_blocking(screen, False)
-    with open(screen, "rb", buffering=0) as file:
+    with os.fdopen(screen, "rb", buffering=0) as file:
         lines = re.split(
             r"[\r\n]+", re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "\r", re.sub(r"\x1b\[[0-9;]*m", "", file.readall().decode()))
         )
@@ -137,7 +138,8 @@ def test_a_bad_folder_gets_one_line(verb, fault, runs):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_in_a_browser(runs, tmp_path):
-    assert command("report", *runs, "--output", page := tmp_path / "page.html").exit_code == 0
+    page = tmp_path / "page.html"
+    assert command("report", *runs, "--output", page).exit_code == 0
     assert not re.search(r"""(src|href)=["'](?!data:)""", page.read_text())
     # The probe reports what the browser made of the page. Without the page's policy, a name that ran would show.
     probe = """<script>onload = () => document.body.dataset.found = JSON.stringify([document.title,
@@ -173,7 +175,8 @@ def test_the_report_stays_small_and_tells_of_waiting(tmp_path):
         for at, x in enumerate(noise, 1)
     )
     (tmp_path / layout.HISTORY).write_bytes(b"".join(lines))
-    assert command("report", tmp_path, "--output", page := tmp_path / "page.html").exit_code == 0
+    page = tmp_path / "page.html"
+    assert command("report", tmp_path, "--output", page).exit_code == 0
     assert page.stat().st_size < 1e6 and "waited on data" in page.read_text() and "1,000 classes" in page.read_text()
 
 

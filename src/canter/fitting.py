@@ -155,7 +155,7 @@ def _assemble(rig: Rig, request: Request, source: Source, val: Source | None, sc
             rig.learners[name] = CompiledLearner(
                 *given, plan=tree.plan, strict=rig.compile is True, progress=tree.progress
             )
-        rig.learners[name].status = screen.status
+        rig.learners[name].graphs.status = screen.status
         rig.scorers[name].expect(source.label_range())
         parts.append(Part(rig.learners[name], rig.schedules[name], phase.every))
     skip = request.nonfinite == "skip"

@@ -49,6 +49,12 @@ def refill(tree: Any, values: Iterable[Any]) -> Any:
     return apply(lambda _: next(rest), tree)
 
 
+def with_tensors(tree: Any, values: Iterable[Any]) -> Any:
+    """The same nesting with its tensors replaced, in order."""
+    rest = iter(values)
+    return on_tensors(lambda _: next(rest), tree)
+
+
 def rows(batch: Any) -> int:
     """How many rows a batch has, going by its target (the last element) or else its first tensor."""
     if isinstance(batch, Tensor):

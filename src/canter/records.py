@@ -71,7 +71,7 @@ class Recorder:
     def _times(self, validating: float) -> Record:
         window = self.progress.window
         seconds = window.seconds | {"train": window.seconds.get("train", 0.0), "data": window.seconds.get("data", 0.0)}
-        times = {"skipped": window.skipped} if self.stepper.skip or self.stepper.recipe.scaler.active else {}
+        times: Record = {"skipped": window.skipped} if self.stepper.skip or self.stepper.recipe.scaler.active else {}
         times |= {
             "time/seconds": seconds["train"] + validating,
             "time/per_sample": seconds["train"] / max(1, window.samples),
@@ -79,7 +79,7 @@ class Recorder:
         times |= {f"time/{part}": spent for part, spent in seconds.items()}
         if self.validation is not None:
             times |= {"time/val": validating, "time/val_per_sample": self.validation.seconds_per_sample}
-        return times  # type: ignore[return-value]
+        return times
 
     def announce(self, record: Record) -> None:
         self.display.record(record, best=record is self.best.record)

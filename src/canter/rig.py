@@ -1,14 +1,14 @@
 """A trainer's parts, which outlive each `fit`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from canter import criterion, data, evaluation, modes
+from canter import criterion, data, evaluation, modes, state
 from canter.compiled.learner import CompiledLearner
 from canter.data.columns import Placement
 from canter.data.rows import Arrays
@@ -71,15 +71,10 @@ class Rig:
         return source
 
     def evaluate(self, source: Source, give_up: Callable[[], Any]) -> Figures | None:
-        model = self.tree.model
-        buffers = list(model.buffers()) if self.recipe.world.size > 1 else []
-        own = [buffer.clone() for buffer in buffers]
-        self.recipe.world.copy_from_leader(buffers)  # one model is evaluated: the one that is saved
-        try:
+        model, world = self.tree.model, self.recipe.world
+        with state.buffers_kept(model) if world.size > 1 else nullcontext():
+            world.copy_from_leader(list(model.buffers()))  # one model is evaluated: the one that is saved
             return evaluation.evaluate(self.scorers, source, self.recipe, self.eval_tally, self.hooks, give_up)
-        finally:
-            for buffer, before in zip(buffers, own):
-                buffer.copy_(before)
 
     def join_processes(self) -> None:
         """Once: give every process the first one's weights, and split them if asked to."""
@@ -96,7 +91,8 @@ class Rig:
     @contextmanager
     def steady(self) -> Iterator[None]:
         """Process-wide settings for repeatable bits, and a preprocess module that learns nothing."""
-        debug, fill = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory
+        determinism: Any = torch.utils.deterministic
+        debug, fill = torch.get_deterministic_debug_mode(), determinism.fill_uninitialized_memory
         benchmark = torch.backends.cudnn.benchmark
         with ExitStack() as stack:
             if "preprocess" in self.others:
@@ -106,7 +102,7 @@ class Rig:
                 stack.enter_context(torch.cuda.device(self.recipe.device))
             try:
                 torch.set_deterministic_debug_mode(max(debug, 1))
-                torch.utils.deterministic.fill_uninitialized_memory = fill and debug > 0
+                determinism.fill_uninitialized_memory = fill and debug > 0
                 torch.backends.cudnn.benchmark = False
                 yield
             except RuntimeError as error:
@@ -118,5 +114,5 @@ class Rig:
                 raise
             finally:
                 torch.set_deterministic_debug_mode(debug)
-                torch.utils.deterministic.fill_uninitialized_memory = fill
+                determinism.fill_uninitialized_memory = fill
                 torch.backends.cudnn.benchmark = benchmark

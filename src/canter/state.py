@@ -1,5 +1,7 @@
 """The state of modules and optimizers, as branches of the run's one state tree."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -48,7 +50,9 @@ def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     """All or nothing. A tied weight needs only one of its names."""
     own = model.state_dict()
     ties = {identity(v): saved[plain_name(k)] for k, v in own.items() if plain_name(k) in saved and _is_set(v)}
-    found = {k: saved.get(plain_name(k), ties.get(identity(v)) if _is_set(v) else None) for k, v in own.items()}
+    found: dict[str, Any] = {
+        k: saved.get(plain_name(k), ties.get(identity(v)) if _is_set(v) else None) for k, v in own.items()
+    }
     faults = [f"{key} is not in the model" for key in saved.keys() - set(map(plain_name, own))]
     for key, value in own.items():
         if isinstance(value, Tensor) and found[key] is None:
@@ -72,6 +76,26 @@ def _split_like(whole: Tensor, like: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def copy_buffers(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that puts the buffers back as they are now."""
+    copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
+
+    def put_back() -> None:
+        for buffer, copy in copies:
+            buffer.copy_(copy)
+
+    return put_back
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    put_back = copy_buffers(model)
+    try:
+        yield
+    finally:
+        put_back()
 
 
 class ModuleState:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -91,6 +92,7 @@ class Result:
     rows: int
     summed: bool = False
     seen: dict[str, Any] = field(default_factory=dict)
+    in_graph: bool = False
     failed: bool = False  # the loss or a gradient is known not to be finite
 
     @property
@@ -142,18 +144,15 @@ class Learner:
             elif recipe.sharded:  # every process must take part in FSDP's exchanges
                 self.score(turn.spare())[0].loss.backward(torch.zeros((), device=recipe.device))
         total, count = recipe.known(sums.get(self.total, 0.0)), recipe.known(sums.get(self.count, 0))
-        summed = any(done.summed for done in passes)
-        if reducer is not None:
-            total, count, summed, rows = reducer.finish([total, count, summed, rows])
+        tallies: list[Any] = [total, count, rows, any(done.summed for done in passes), not self.prefers_graph()]
+        total, count, rows, summed, eager = tallies if reducer is None else reducer.finish(tallies)
         seen = turn.collect([done.seen for done in passes], self.name)
         if turn.weighted or recipe.scaler.active:
             scale = recipe.scaler.scale * (count + (count == 0) if turn.weighted and not summed else 1)
             optimizers.multiply(self._grads(), recipe.shards / scale)
             for need in turn.needs & {"input_grads", "output_grads"}:
-                seen[need] = nested.on_tensors(
-                    lambda grad: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale, seen[need]
-                )
-        return sums, Result(total, count, int(rows), bool(summed), seen)
+                seen[need] = nested.on_tensors(lambda grad: (grad.double() / scale).to(grad.dtype), seen[need])
+        return sums, Result(total, count, int(rows), bool(summed), seen, not eager)
 
     def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
         score = self._score_with_others if turn.weighted and isinstance(self.scorer.loss, Objective) else self.score
@@ -179,10 +178,9 @@ class Learner:
             return applied
         applied, result.failed = admit(check, result.count, 0)
         if applied and self.needs_closure:
-            results = chain([result], iter(again, None))
-            self.optimizer.step(
-                lambda: torch.tensor(r.total if (r := next(results)).summed else r.loss, dtype=torch.float64)
-            )
+            losses = (each.total if each.summed else each.loss for each in chain([result], iter(again, None)))
+            closure: Any = map(partial(torch.tensor, dtype=torch.float64), losses).__next__
+            self.optimizer.step(closure)
         elif applied:
             optimizers.step(self.optimizer)
         return applied
@@ -197,9 +195,6 @@ class Learner:
         clip(self._grads(), self.recipe.clip, optimizers.checksum)
         return result
 
-    def burst(self, source: Any, turn: Turn) -> Any:
-        """A way to run many steps with no Python between them. Only a compiled learner has one."""
-        return None
-
-    def explain(self, batches: list[Any]) -> None:
-        """After a failed step, raise the error that eager PyTorch would have raised. Here, it already has."""
+    def prefers_graph(self) -> bool:
+        """Whether `apply` would run as a graph. All processes must round alike, so it does only if all would."""
+        return False

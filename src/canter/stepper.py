@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from canter import optimizers, seeds
+from canter.compiled.burst import Burst
+from canter.compiled.learner import CompiledLearner
 from canter.data.source import Source
 from canter.errors import NonFiniteError
 from canter.hooks.base import Hooks
@@ -17,7 +19,7 @@ from canter.interrupts import Halt
 from canter.progress import Progress
 from canter.recipe import Recipe, Stopwatch, Turn
 from canter.schedules import Schedule
-from canter.state import plain_name
+from canter.state import copy_buffers, plain_name
 from canter.step import Learner, Result
 
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -28,7 +30,7 @@ _LOOK_EVERY = 0.25  # seconds between looks at a GPU that is not waited for
 class Part:
     """A phase as it runs."""
 
-    learner: Learner
+    learner: CompiledLearner
     schedule: Schedule
     every: int
 
@@ -67,13 +69,15 @@ class Stepper:
                 self.replan()
                 hooked = bool(self.hooks.per_step) and self.hooks.steps_until_due(progress.step) == 1
                 turn = self._turn(source, hooked)
-                if len(self.parts) == 1 and (burst := self.parts[0].learner.burst(source, turn)) is not None:
-                    quiet = (self.hooks.steps_until_due(progress.step) or most + 1) - 1
-                    result = self._run_burst(
-                        burst, source, 1 if hooked or turn.needs else min(goal - progress.step, quiet)
-                    )
-                else:
+                burst = self.parts[0].learner.burst(source, turn) if len(self.parts) == 1 else None
+                if burst is None:
                     result = self._step(source, turn)
+                else:
+                    quiet = (self.hooks.steps_until_due(progress.step) or most + 1) - 1
+                    steps = 1 if hooked or turn.needs else min(goal - progress.step, quiet)
+                    result = self._run_burst(burst, source, turn, steps)
+                for output, target, name in turn.outputs if result is not None else ():
+                    self.recipe.tally.add_outputs(output, target, name)
                 if hooked and result is not None:
                     progress.owed = True
                     self._call("on_step", self.hooks.due("on_step", progress.step), result)
@@ -112,29 +116,28 @@ class Stepper:
         for index, part in enumerate(due):
             turn.seed = seeds.derive(turn.seed, index) if index else turn.seed
             seeds.seed_all(turn.seed, self.recipe.device)
-            buffers = self._copy_buffers(part.learner)
+            # A skipped step must not leave its NaN in BatchNorm's statistics.
+            may_skip = self.skip or self.recipe.scaler.active
+            put_back = copy_buffers(part.learner.scorer.model) if may_skip else lambda: None
             results.append(part.learner.update(batches, turn))
             if results[-1].failed:
-                for buffer, before in buffers:
-                    buffer.copy_(before)
+                put_back()
                 self._fail(part.learner, results[-1], batches)
                 return None
-        for output, target, name in turn.outputs:
-            self.recipe.tally.add_outputs(output, target, name)
         self.recipe.scaler.note(overflowed=False)
         self._finish(results[0].rows if results else 0, due)
         if len(results) == 1:
             return results[0]
         return Result(sum(r.loss for r in results), 1, 0, seen=results[-1].seen if results else {})
 
-    def _run_burst(self, burst: Any, source: Any, most: int) -> Result:
+    def _run_burst(self, burst: Burst, source: Any, turn: Turn, most: int) -> Result:
         """Compiled steps back to back. Returns the last one's result."""
         learner, progress, halt, device = self.parts[0].learner, self.progress, self.halt, self.recipe.device
         run, failed, start = burst.run, burst.failed, progress.step
         try:
             with torch.no_grad():
-                for _ in range(min(most, burst.steps)):
-                    if burst.random:
+                for _ in range(min(most, burst.start(source.position))):
+                    if burst.program.random:
                         seeds.seed_torch(self._seed(), device)
                     outputs = run()
                     if failed[0]:
@@ -146,11 +149,9 @@ class Stepper:
         finally:
             source.skip(progress.step - start)
             source.expect(0)
-        result = burst.result(outputs)
+        result = learner.result(burst.program, outputs, burst.rows, turn)
         if result.failed:
             self._fail(learner, result, source.take(1))
-        if self.recipe.tally.needs_outputs:
-            self.recipe.tally.add_outputs(result.seen["output"], result.seen["target"], learner.name)
         return result
 
     def _note_rates(self) -> None:
@@ -175,12 +176,7 @@ class Stepper:
         for follow in self.followers:
             follow()
 
-    def _copy_buffers(self, learner: Learner) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """A skipped step must not leave its NaN in BatchNorm's statistics."""
-        may_skip = self.skip or self.recipe.scaler.active
-        return [(b, b.clone()) for b in learner.scorer.model.buffers()] if may_skip else []
-
-    def _fail(self, learner: Learner, result: Result, batches: list[Any]) -> None:
+    def _fail(self, learner: CompiledLearner, result: Result, batches: list[Any]) -> None:
         progress, scaler, total = self.progress, self.recipe.scaler, float(result.total)
         learner.lost.zero_()
         learner.explain(batches)

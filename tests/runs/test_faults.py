@@ -141,7 +141,7 @@ def test_no_save_holds_a_non_finite_value(rows, tmp_path, compile):
     fitted = trainer(
         model, mean_of_model(), sgd(model, 2), run_dir=canter.Run(tmp_path, every=1, keep=None), compile=compile
     )
-    with pytest.raises(canter.NonFiniteError, match="step [23]"):
+    with pytest.raises(canter.NonFiniteError, match=r"step [23]"):
         fitted.fit(torch.tensor(rows), epochs=1, batch_size=1, shuffle=False)
     assert all(canter.read_weights(save)["w"].isfinite() for save in (tmp_path / "saves").iterdir())
     assert reader.read(tmp_path).state == "failed"
@@ -218,7 +218,8 @@ model = support.mlp(torch.nn.Dropout())
 if place == "backward":
     model[0].weight.register_hook(strike)
 calls = {"validation": {"on_eval_batch": strike}, "wait": {"on_epoch": wait}, "backward": {}, "never": {}}
-fitted = support.trainer(model, run_dir=folder, compile=compile, hooks=[support.hook(**calls.get(place, {"on_grads": strike}))])
+hook = support.hook(**calls.get(place, {"on_grads": strike}))
+fitted = support.trainer(model, run_dir=folder, compile=compile, hooks=[hook])
 data = support.classes(20)
 rows = canter.Batches(list(zip(*data)), 4, workers=2)
 fitted.fit(rows, data, epochs=3)

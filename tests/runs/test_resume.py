@@ -438,9 +438,14 @@ def format_one(folder, epochs):
     model = mlp(nn.BatchNorm1d(8))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     fitted = trainer(
-        model, F.cross_entropy, optimizer, schedule=canter.per_epoch(lr_scheduler.MultiStepLR(optimizer, [2])),
-        metrics={"confusion": metrics.ConfusionMatrix()}, hooks=[hooks.MovingAverage(0.5), hooks.EarlyStop()], run_dir=folder,
-    )  # fmt: skip
+        model,
+        F.cross_entropy,
+        optimizer,
+        schedule=canter.per_epoch(lr_scheduler.MultiStepLR(optimizer, [2])),
+        metrics={"confusion": metrics.ConfusionMatrix()},
+        hooks=[hooks.MovingAverage(0.5), hooks.EarlyStop()],
+        run_dir=folder,
+    )
     fitted.fit(data, data, batch_size=4, **({"epochs": epochs} if epochs else {"steps": 7}))
     return fitted
 

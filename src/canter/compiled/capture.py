@@ -30,9 +30,8 @@ def _stays_arithmetic(scalar: fx.Node) -> bool:
         if user.target not in _ARITHMETIC or user.kwargs or len(user.args) > 2:
             return False
         if isinstance(private.example(user), Tensor):
-            return user.target is not operator.pow and (
-                isinstance(private.example(user.args[0]), Tensor) or not isinstance(user.target, str)
-            )  # type: ignore[arg-type]
+            on_tensor = not isinstance(user.target, str) or user.args[0] is not scalar
+            return user.target is not operator.pow and on_tensor
         return _stays_arithmetic(user)
 
     return all(map(accepts, scalar.users))
@@ -121,7 +120,7 @@ class Found:
         inputs: dict[int, Any] = {at: leaves[leaf] for at, leaf in graph.from_batch.items()}
         inputs |= {at: leaves[leaf].shape[dim] for at, (leaf, dim) in graph.sizes.items()}
         for places, values in ((graph.held, held), (graph.floats, floats), (graph.constants, constants)):
-            inputs |= zip(places, values)  # type: ignore[arg-type]
+            inputs |= zip(places, values)
         outputs = _Runner(graph).run(*map(inputs.get, range(graph.arity)))
         # A result is one of the graph's, or a tensor that passed straight through.
         known = dict(zip(map(id, [*self.leaves, *self.held, *graph.stand_ins]), [*leaves, *held, *outputs]))

@@ -106,7 +106,7 @@ def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
                 torch._foreach_add_(lists[3], 1)
                 settings |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1]), "eps": group["eps"]}
                 kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                kernel(params, grads, *lists, amsgrad=group["amsgrad"], found_inf=unless, **settings)  # type: ignore[arg-type]
+                kernel(params, grads, *lists, amsgrad=group["amsgrad"], found_inf=unless, **settings)
                 if unless is not None:
                     torch._foreach_sub_(lists[3], [unless] * len(params))
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -149,7 +149,7 @@ def memory(tensor: Tensor) -> int:
 def autograd_on() -> Iterator[None]:
     """Inside an operation of ours, where torch has switched autograd off."""
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():  # type: ignore[attr-defined]
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
 
 
@@ -361,11 +361,12 @@ class Program:
         self.shapes = shapes.ShapeEnv(duck_shape=False)
         mode = FakeTensorMode(shape_env=self.shapes)
         self.varying = [(at, dim) for at, dims in enumerate(varying) for dim in dims]
-        fakes = []
+        fakes: list[Tensor] = []
         for at, tensor in enumerate(examples):
             kinds = [shapes.DimDynamic["DYNAMIC" if (at, d) in self.varying else "STATIC"] for d in range(tensor.dim())]
             context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
-            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.detach())  # with no base
+            storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+            alias = tensor.detach().new_empty(0).set_(storage, offset, tensor.shape, tensor.stride())  # with no base
             source = ConstantSource(f"input{at}") if tensor.dim() else None  # with one, a scalar's value is a symbol
             fakes.append(mode.from_tensor(alias, source=source, symbolic_context=context))
 
@@ -401,5 +402,4 @@ class Program:
 
     def unflatten(self, outputs: Sequence[Tensor]) -> Any:
         """What `fn` returned, with this call's tensors in it."""
-        rest = iter(outputs)
-        return nested.on_tensors(lambda _: next(rest), self.returned)
+        return nested.with_tensors(self.returned, outputs)

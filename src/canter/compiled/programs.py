@@ -4,21 +4,24 @@
 micro-batches or processes, a hook on gradients, an optimizer with no rule), `gradients` and `update` are its halves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from canter import nested, step
-from canter.compiled.capture import Found
 from canter.compiled.update import Update
 from canter.errors import CompileError
 from canter.objective import Outcome
 from canter.recipe import Turn
 from canter.rewrites.graph import Rewrites
 from canter.rewrites.sums import Checksums
+
+if TYPE_CHECKING:
+    from canter.compiled.capture import Found
 
 
 class LayoutMatters(Exception):
@@ -29,13 +32,24 @@ class LayoutMatters(Exception):
 class Model:
     """A captured model and loss, with what else a trace depends on."""
 
-    found: Found
+    found: "Found"
+    batch: Any
+    varying: list[list[int]]  # for each of its tensors, the dimensions whose size may change
     trained: list[int]  # which of the held tensors the optimizer trains
     turn: Turn
     device: torch.device
     name: str
     layouts: bool = True
     checksums: Checksums = field(default_factory=Checksums)  # of the latest trace
+
+    @property
+    def params(self) -> list[Tensor]:
+        held = self.found.held
+        return [held[at] for at in self.trained]
+
+    def key(self) -> tuple[Any, ...]:
+        turn = self.turn
+        return self.found.graph, self.found.constants, *self.trained, turn.needs, turn.weighted, not turn.stopwatch
 
     def differentiate(
         self, batch: Any, held: list[Tensor], floats: Tensor, deliver: Any = None
@@ -49,6 +63,7 @@ class Model:
         def score(batch: Any) -> tuple[Outcome, Any]:
             with rewrites.layouts:
                 fields, sums = self.found.run(nested.leaves(batch), held, numbers, constants)
+            self.counted = fields["weight"] != 0  # a batch that counts nothing may give NaN, and must add nothing
             return Outcome(**fields), sums
 
         for at, leaf in enumerate(leaves) if deliver else ():
@@ -101,19 +116,30 @@ def gradients(model: Model, early: list[int], batch: Any, kept: dict[str, Any]) 
 
     def deliver(at: int, leaf: Any) -> None:
         if at in early:
-            receipts[at] = torch.ops.canter.deliver(leaf.grad, at)
+            receipts[at] = torch.ops.canter.deliver(torch.where(model.counted, leaf.grad, 0), at)
 
     done, grads = model.differentiate(batch, kept["held"], kept["floats"], deliver if early else None)
-    counted = done.sums[f"count:{model.name}"] > 0
-    grads = [None if grad is None or at in receipts else torch.where(counted, grad, 0) for at, grad in enumerate(grads)]
+    grads = [
+        None if grad is None or at in receipts else torch.where(model.counted, grad, 0) for at, grad in enumerate(grads)
+    ]
     return {"pass": done, "grads": grads, "receipts": receipts}
 
 
-receivers: list[Callable[[Tensor, int], None]] = []  # the last one takes the running graph's early gradients
+_receivers: list[Callable[[Tensor, int], None]] = []
+
+
+@contextmanager
+def delivering(receive: Callable[[Tensor, int], None]) -> Iterator[None]:
+    """Around a run of `gradients`: where its early gradients go."""
+    _receivers.append(receive)
+    try:
+        yield
+    finally:
+        _receivers.remove(receive)
 
 
 def _deliver(grad: Tensor, at: int) -> Tensor:
-    receivers[-1](grad, at)
+    _receivers[-1](grad, at)
     return grad.new_empty(())
 
 

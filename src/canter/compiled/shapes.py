@@ -26,3 +26,8 @@ def varying(memory: dict[str, Any], tensors: list[Tensor], batches: int) -> list
         dims = [[0, *known] if differs else known for known, differs in zip(dims, odd)]
     # torch treats a size of 1 apart, since it broadcasts.
     return None if any(shape[dim] < 2 for known, shape in zip(dims, shapes) for dim in known) else dims
+
+
+def fixed(tensor: Tensor, varying: list[int]) -> tuple[int, ...]:
+    """Its shape, with -1 for each size that varies."""
+    return tuple(-1 if dim in varying else size for dim, size in enumerate(tensor.shape))

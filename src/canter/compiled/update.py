@@ -78,7 +78,7 @@ class Update:
         switches = []
         for group in self.optimizer.param_groups:
             names = tuple([name for name in _NUMBERS if name in group and (group[name] or name not in _MAY_BE_OFF)])
-            values += [*map(float, map(group.get, names)), *map(float, group.get("betas", (0, 0)))]
+            values += [*[float(group[name]) for name in names], *map(float, group.get("betas", (0, 0)))]
             switches.append((names, tuple(map(group.get, _SWITCHES))))
         self.numbers.set(values + self.first)
         return tuple(switches)

@@ -79,10 +79,10 @@ class Order:
 class LoaderOrder(Order):
     """The order that a user's `DataLoader` would give, drawn under canter's seed or from its own generator."""
 
-    def __init__(self, loader: DataLoader[Any], context: Context) -> None:
+    def __init__(self, loader: Any, context: Context) -> None:
         self.loader, self.context, self.size = loader, context, loader.batch_size
-        self.batcher: Any = loader.batch_sampler
-        self.sampler: Any = getattr(self.batcher, "sampler", None)
+        self.batcher = loader.batch_sampler
+        self.sampler = getattr(self.batcher, "sampler", ())
         owners = (loader, self.batcher, self.sampler)
         self.generators = list(
             {id(g): g for o in owners if isinstance(g := getattr(o, "generator", None), torch.Generator)}.values()

@@ -119,6 +119,15 @@ class Arrays(Rows):
         seeds.seed_all(self.seed(position), self.context.placement.device)
         return nested.apply(self.context.placement.put, self.transform(batch))
 
+    @property
+    def can_burst(self) -> bool:
+        """Whether a compiled step can gather the next batch by itself."""
+        return self.transform is None and self.position < self.cuts.even and self.columns.resident
+
+    def sample(self) -> Any:
+        """A batch of the usual size."""
+        return self.columns.gather(self.cuts.index[: self.cuts.bounds[1]])
+
     def spare(self) -> Any:
         return self._batch(self.cuts.index[:2], 0)
 

@@ -46,7 +46,7 @@ class Stream(Source):
             raise ValueError(
                 f"The data gave no batches in epoch {self.epoch + 1}: a generator is used up after one pass. "
                 "Pass a function that returns a new one." if self.last is not None or self.epoch
-                else "The data is empty: it gave no batches. If it is a used-up generator, pass a function that makes one."
+                else "The data is empty. If it is a used-up generator, pass a function that returns a new one."
             )  # fmt: skip
         return shares
 
@@ -64,7 +64,7 @@ class Stream(Source):
             self.opened = self.data()
             if not hasattr(self.opened, "__iter__") or isinstance(self.opened, (Tensor, tuple, dict)):
                 raise TypeError(
-                    f"The data function must return an iterable of batches, but it gave a {type(self.opened).__name__}. "
+                    f"The data function must return an iterable of batches, not a {type(self.opened).__name__}. "
                     "For an endless source, write a generator: `while True: yield batch`."
                 )
         saved, self.saved = self.saved, None

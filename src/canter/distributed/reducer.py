@@ -44,7 +44,7 @@ class Reducer:
             for handle in handles:
                 handle.remove()
 
-    def finish(self, counts: list[Any]) -> list[float]:
+    def finish(self, counts: list[Any]) -> list[Any]:
         """Leave the sum in each `.grad` (None where no process has one), and return the sums of `counts`."""
         used = [float(p.grad is not None) for p in self.params]
         for p in self.large:

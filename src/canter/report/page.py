@@ -16,6 +16,7 @@ from canter.history import duration
 from canter.report import summary
 from canter.runs.reader import RunView, setting_rows
 
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_CHARTS, _MOST_CLASSES, _MOST_CELLS = 18, 20, 200
 
 
@@ -86,9 +87,10 @@ def _confusion(name: str, table: Confusion) -> str:
     rows = [[label, f"{support:,}", *(f"{x:.3f}" for x in figures)] for label, support, *figures in per_class]
     rows.append(["average", "", *(f"{x:.3f}" for x in table.averages.values())])
     heads = ["class" if classes <= _MOST_CLASSES else "lowest recall", "rows", "recall", "precision", "F1", "IoU"]
+    figures_table = _table([heads, *rows], kind="figures named")
     return (
         f"<h3>Confusion matrix: {escape(name)}</h3><p>Rows are targets and columns are predictions, at the last save. "
-        f'Accuracy {table.accuracy:.4f}.</p><div class="pair">{picture}{_table([heads, *rows], kind="figures named")}</div>'
+        f'Accuracy {table.accuracy:.4f}.</p><div class="pair">{picture}{figures_table}</div>'
     )
 
 
@@ -123,7 +125,7 @@ def _details(run: RunView, alone: bool) -> str:
 
 
 def render(runs: list[RunView]) -> str:
-    alone = len(runs) == 1
+    alone, style = len(runs) == 1, files(__package__).joinpath("page.css").read_text("utf-8")
     title = escape(str(runs[0].path) if alone else f"{len(runs)} runs")
     if alone:
         top = _table(summary.facts(runs[0]), heads=False)
@@ -134,7 +136,7 @@ def render(runs: list[RunView]) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
-        f"<title>canter: {title}</title><style>{files(__package__).joinpath('page.css').read_text('utf-8')}</style></head>"
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>canter: {title}</title><style>{style}</style></head>"
         f"<body><h1>{title}</h1>{top}{_curves(runs)}{''.join(_details(run, alone) for run in runs)}</body></html>"
     )

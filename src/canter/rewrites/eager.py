@@ -39,7 +39,7 @@ class _Survey(private.DispatchMode):
         result = func(*args, **(kwargs or {}))
         self.cost.calls += 1
         if func in (aten.mm.default, aten.addmm.default):
-            self.cost.kernels |= products.suits(*args[-2:], _LARGE)
+            self.cost.kernels |= products.suits(args[-2], args[-1], _LARGE)
         elif func is aten.bernoulli_.float:
             self.cost.kernels |= args[0].is_cpu and args[0].numel() >= dropout.LARGE
         if not getattr(func, "is_view", True):

@@ -110,7 +110,7 @@ scan_back.register_fake(_back_room)
 scan.register_autograd(_differentiate, setup_context=_keep)
 
 
-def layers(x: Tensor, first: Tensor, weights: list[Tensor], *settings: Any) -> tuple[Tensor, Tensor]:
+def layers(x: Tensor, first: Tensor, weights: list[Any], *settings: Any) -> tuple[Tensor, Tensor]:
     biased, depth, dropout, training, both_ways, batch_first = settings
     ways, each = 2 if both_ways else 1, 4 if biased else 2
     x, last = x.transpose(0, 1) if batch_first else x, []
@@ -118,7 +118,8 @@ def layers(x: Tensor, first: Tensor, weights: list[Tensor], *settings: Any) -> t
         outputs = []
         for way in range(ways):
             at = layer * ways + way
-            w_input, w_hidden, b_input, b_hidden = (*weights[at * each : (at + 1) * each], None, None)[:4]
+            w_input, w_hidden, *biases = weights[at * each : (at + 1) * each]
+            b_input, b_hidden = biases or (None, None)
             from_input = F.linear((x.flip(0) if way else x).contiguous(), w_input, b_input).to(w_hidden.dtype)
             states, _ = scan(from_input, first[at].to(w_hidden.dtype), w_hidden, b_hidden)
             outputs.append(states[1:].flip(0) if way else states[1:])

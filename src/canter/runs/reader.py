@@ -67,7 +67,7 @@ def _is_held(folder: Path) -> bool:
 
 def _records(path: Path) -> list[dict[str, float]]:
     lines = layout.read_bytes(path).split(b"\n")[:-1] if path.exists() else []  # a live run may be in mid-line
-    records = layout.parse(b"[" + b",".join(filter(bytes.strip, lines)) + b"]", path)
+    records = layout.parse(b"[" + b",".join(line for line in lines if line.strip()) + b"]", path)
     for record in records:
         kinds = set(map(type, record.values())) if isinstance(record, dict) else {str}
         if not kinds <= {int, float, type(None)} or any(

@@ -45,9 +45,9 @@ class Tree:
     def collect(self) -> dict[str, Any]:
         """Every process calls this."""
         self._refuse_non_finite()
-        own = {"data": self.place(), "tally": self.tally.state_dict(), "plan": self.plan.state_dict()}
+        own: dict[str, Any] = {"data": self.place(), "tally": self.tally.state_dict(), "plan": self.plan.state_dict()}
         if self.world.size > 1:
-            own["buffers"] = [buffer for buffer in self.model.buffers()]
+            own["buffers"] = list(self.model.buffers())
             own = nested.on_tensors(Tensor.cpu, own)
         tables = {name: [torch.tensor(table.counts), table.names] for name, table in self.history.tables.items()}
         tree = {name: part.state_dict() for name, part in self.parts.items()}

@@ -177,9 +177,11 @@ class Terminal(Display):
         cells["time"] = duration(record["time/seconds"])
         least = {"epoch": 5, "step": len(f"{self.total or 10**6:,}"), "time": 6}
         widths = {name: max(len(printable(name)), least.get(name, 9)) for name in cells}
-        # On a narrow screen the time goes first, then training metrics, then the step, then the last figures.
+        # On a narrow screen the time goes first, then training metrics, then the step, then other figures.
         spare = ["time", *(n for n in reversed(cells) if n.startswith("train/") and n != "train/loss")]
-        spare += ["step" if self.progress.epoch else "epoch", *(n for n in reversed(cells) if n.startswith("val/"))]
+        validated = [name for name in reversed(cells) if name.startswith("val/")]
+        spare += ["step" if self.progress.epoch else "epoch", *validated[:-2]]
+        spare += [name for name in ("train/loss", *validated[-2:-1]) if validated and name in cells]
         while spare and sum(width + 2 for width in widths.values()) > self.console.width:
             del widths[spare.pop(0)]
         if list(widths) != self.columns:

@@ -30,7 +30,9 @@ def shown(name: str, value: float | None) -> str:
         return f"{int(value):,}"
     if name.startswith("lr"):
         return f"{value:.3g}"
-    return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e3 else f"{value:.3e}"
+    if 1e-3 <= abs(value) < 1e-2:
+        return f"{value:.5f}"
+    return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e3 else f"{value:.2e}"
 
 
 def duration(seconds: float) -> str:

@@ -63,8 +63,9 @@ def _confusion(name: str, table: Confusion) -> str:
     counts, classes = np.array(table.counts), len(table.names)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     if classes <= _MOST_CLASSES:
+        tag = "span" if max(map(len, table.names)) > 2 else "div"  # long names stand on end
         lines = [
-            "<tr><th></th>" + "".join(f'<th class="up"><span>{escape(n)}</span></th>' for n in table.names) + "</tr>"
+            "<tr><th></th>" + "".join(f'<th class="up"><{tag}>{escape(n)}</{tag}></th>' for n in table.names) + "</tr>"
         ]
         for label, row, weights in zip(table.names, table.counts, shares):
             cells = (

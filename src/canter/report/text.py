@@ -29,6 +29,12 @@ def one(run: RunView) -> str:
     lines = _wrapped([["run", str(run.path)], *summary.facts(run)])
     if run.history.records:
         rows = run.history.rows(20)
+        while len(_table(rows, False)[0]) + 3 > shutil.get_terminal_size((200, 0)).columns and (
+            spare := [
+                at for at, name in enumerate(rows[0]) if name.startswith(("lr", "train/")) and name != "train/loss"
+            ]
+        ):
+            rows = [row[: spare[-1]] + row[spare[-1] + 1 :] for row in rows]
         left_out = len(run.history.records) - len(rows) + 1
         lines += ["", *_table(rows, labelled=False)]
         lines += [f"({left_out:,} earlier records are in --json)"] if left_out else []

@@ -19,14 +19,14 @@ from canter.runs.saver import Saver
 
 def saving(options):
     heads("Default saving in a 10 s run of short, validated epochs", "", "epochs", "saves", "share of the run")
-    spent, save = [], Saver.save
+    spent, save = [], Saver._save
 
     def timed(self):
         began, known = time.perf_counter(), self.known
         save(self)
         spent.extend([time.perf_counter() - began] * (self.known != known))
 
-    Saver.save = timed
+    Saver._save = timed
     for label in options.workloads:
         workload = WORKLOADS[label]
         model, optimizer = workload.start()
@@ -39,7 +39,7 @@ def saving(options):
                 if time.perf_counter() - began > 10:
                     break
             row(label, trainer.epoch, len(spent), f"{sum(spent) / (time.perf_counter() - began):.1%}")
-    Saver.save = save
+    Saver._save = save
     _large(options)
 
 

@@ -116,11 +116,22 @@ def test_low_precision_stays_near_fp32(precision, compile):
     assert one.predict(classes()[0]).dtype == torch.float32
 
 
-@pytest.mark.parametrize("loss", [F.mse_loss, nn.MSELoss(), lambda o, t: ((o - t) ** 2).mean()])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.mse_loss,
+        nn.MSELoss(),
+        lambda o, t: ((o - t) ** 2).mean(),
+        lambda o, t: (t.float() - o).abs().mean(),
+        lambda o, t: ((o[:, 0] - t) ** 2).mean(),
+        lambda o, t: (t[:, None] == t).float().sum(1).mean() + 0 * o.mean(),
+    ],
+)
 def test_column_outputs_pair_with_flat_targets(loss, compile):
     model, x = Scale(), torch.arange(4.0)[:, None]
-    fitted = trainer(model, loss, sgd(model, 0), compile=compile)
-    assert fitted.fit((x, x[:, 0] + 1), epochs=1, batch_size=4)["train/loss"] == [1.0]
+    fitted = trainer(model, loss, sgd(model, 0), metrics={"same": loss}, compile=compile)
+    history = fitted.fit((x, x[:, 0] + 1), epochs=1, batch_size=4)
+    assert history["train/loss"] == history["train/same"] == [1.0]
 
 
 WEIGHTS = torch.tensor([0.2, 1.0, 5.0])

@@ -71,7 +71,7 @@ def describe(model: nn.Module, phases: dict[str, Phase], others: dict[str, Any])
     settings: job.Settings = {}
     for name, phase in phases.items():
         prefix = "" if name == "loss" else f"{name} "
-        settings |= {f"{prefix}loss": job.label(phase.loss), f"{prefix}schedule": job.of_schedule(phase.schedule)}
+        settings |= {f"{prefix}loss": job.label(phase.loss)} | job.of_schedule(phase.schedule, f"{prefix}schedule")
         settings |= {} if phase.optimizer is None else job.of_optimizer(phase.optimizer, prefix)
         settings |= {f"{prefix}every": phase.every} if prefix else {}
     return settings | {name: job.label(value) for name, value in others.items()} | job.of_model(model)

@@ -19,7 +19,16 @@ _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _BY_ELEMENT = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, *_BINARY)
 _SUMS = (torch.sum, Tensor.sum)
-_KEEPING_SUMS = (Tensor.add, Tensor.mul, Tensor.neg, Tensor.__add__, Tensor.__mul__, Tensor.__rmul__, Tensor.__neg__)
+
+
+def _functions(names: str) -> tuple[Any, ...]:
+    """Each way in which an operation reaches a torch function mode."""
+    homes = ((torch, "{}"), (Tensor, "{}"), (Tensor, "__{}__"), (Tensor, "__r{}__"))
+    return tuple(fn for name in names.split() for home, form in homes if (fn := getattr(home, form.format(name), None)))
+
+
+_KEEPING_SUMS = _functions("add mul neg")
+_PAIRING = _functions("add sub mul div truediv eq ne lt le gt ge maximum minimum")
 
 
 @dataclass(frozen=True)
@@ -38,21 +47,25 @@ class Findings:
     def __init__(self, target: Any, labels: Labels | None) -> None:
         self.target = target
         self.labels = labels
+        self.of_target: list[Any] = [target]  # the target, and what was computed from it alone
         self.counts: list[Any] = []
         self.sums: list[Tensor] = []
         self.ignored = IGNORED
         self.threshold: float | None = None  # set by a binary loss: outputs above it mean "yes"
 
+    def is_of_target(self, value: Any) -> bool:
+        return any(value is known for known in self.of_target)
+
     def is_sum(self, value: Any) -> bool:
         return any(value is total for total in self.sums)
 
 
-def call(criterion: Any, output: Any, target: Any, labels: Labels | None) -> tuple[Tensor, Findings]:
-    findings = Findings(align(output, target), labels)
+def call(criterion: Any, output: Any, target: Any, labels: Labels | None = None) -> tuple[Any, Findings]:
+    findings = Findings(target, labels)
     if criterion in _BY_CLASS or criterion in _BY_ELEMENT:
-        return _watch(findings, criterion, (output, findings.target), {}), findings
+        return _loss(findings, criterion, output, target, {}), findings
     with _Watcher(findings):
-        loss = criterion(output, findings.target)
+        loss = criterion(output, target)
     return loss, findings
 
 
@@ -84,19 +97,33 @@ class _Watcher(TorchFunctionMode):
 
 
 def _watch(findings: Findings, func: Any, args: Any, options: dict[str, Any]) -> Any:
-    if func in _BY_CLASS:
-        result = _by_class(findings, func, args[0], args[1], options)
-    elif func in _BY_ELEMENT:
-        result = _by_element(findings, func, args[0], args[1], options)
+    of_target = [findings.is_of_target(arg) for arg in args if isinstance(arg, Tensor)]
+    if func in _BY_CLASS or func in _BY_ELEMENT:
+        result = _loss(findings, func, args[0], args[1], options)
+    elif func in _PAIRING and of_target == [False, True]:
+        result = func(args[0], align(args[0], args[1]), *args[2:], **options)
+    elif func in _PAIRING and of_target == [True, False]:
+        result = func(align(args[1], args[0]), *args[1:], **options)
     else:
         result = func(*args, **options)
+    if of_target and all(of_target) and isinstance(result, Tensor):
+        findings.of_target.append(result)
     if func in _SUMS or options.get("reduction") == "sum" or (func in _KEEPING_SUMS and findings.is_sum(args[0])):
         findings.sums.append(result)
     return result
 
 
+def _loss(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    return (_by_class if func in _BY_CLASS else _by_element)(findings, func, output, target, options)
+
+
 def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
     classes = output.shape[min(1, output.dim() - 1)]
+    if classes == 1 and output.dim() > 1:
+        raise ValueError(
+            f"{func.__name__} needs a score for each class, but the model gives one output. "
+            "Give it two, or use F.binary_cross_entropy_with_logits."
+        )
     if target.shape == output.shape:  # rows of probabilities
         count: Any = output.numel() // classes
         target = target if target.is_floating_point() else target.to(output.dtype)
@@ -132,6 +159,9 @@ def _label_range(classes: int) -> str:
 
 
 def _by_element(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    labels = findings.labels if target is findings.target else None
+    if func in _BINARY and labels is not None and (labels[0] < 0 or labels[1] > 1):
+        raise ValueError(labels[2] + "A binary cross-entropy needs them from 0 to 1.")
     target = align(output, target)
     if target.shape != output.shape:
         raise ValueError(

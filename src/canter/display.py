@@ -25,7 +25,7 @@ class Display:
         self.total: int | None = None
         self.doing = ""
         self.began = self.drawn = time.monotonic()
-        self.first_step = progress.step
+        self.first_step: int | None = None
         self.paced_from = self.began, progress.step, progress.samples
 
     @contextmanager
@@ -70,7 +70,7 @@ class Display:
     def record(self, record: dict[str, float], best: bool) -> None: ...
 
     def end(self) -> None:
-        if steps := self.progress.step - self.first_step:
+        if self.first_step is not None and (steps := self.progress.step - self.first_step):
             self.note(f"Trained {steps:,} step{'s' * (steps > 1)} in {duration(time.monotonic() - self.began)}.")
 
     def facts(self) -> list[str]:

@@ -52,8 +52,12 @@ def evaluate(
     """The mean losses and the metrics. None if `give_up` came true on the way."""
 
     def score(batch: Any) -> dict[str, Any]:
-        with recipe.autocast(), tuning:
-            return {name: scorer(batch, training=False) for name, scorer in scorers.items()}
+        try:
+            with recipe.autocast(), tuning:
+                return {name: scorer(batch, training=False) for name, scorer in scorers.items()}
+        except Exception as error:
+            next(iter(scorers.values())).annotate(error, batch)
+            raise
 
     began, rows = time.perf_counter(), 0
     tally.clear()
@@ -83,8 +87,12 @@ def predict(scorer: Scorer, source: Source, recipe: Recipe) -> Any:
     """The model's outputs on the CPU, in input order."""
 
     def forward(batch: Any) -> Any:
-        with recipe.autocast(), tuning:
-            output = scorer.forward(batch)
+        try:
+            with recipe.autocast(), tuning:
+                output = scorer.forward(batch)
+        except Exception as error:
+            scorer.annotate(error, batch, predicting=True)
+            raise
         if getattr(output, "past_key_values", None) is not None:  # a language model's cache has no rows
             output = type(output)(**{key: value for key, value in output.items() if key != "past_key_values"})
         return nested.on_tensors(to_host, output)
@@ -94,10 +102,9 @@ def predict(scorer: Scorer, source: Source, recipe: Recipe) -> Any:
         return tensor.detach().to("cpu", dtype).contiguous()
 
     with _untouched(scorer.model, source, recipe, scorer.needs_grad) as tuning:
-        own = []
-        for batch in _shares(source, recipe, forward):
-            output = None if batch is None else tuning.on_few_threads(forward, batch)
-            if batch is not None and nested.rows(batch) == 1:  # a model's squeeze() takes the row's dimension too
-                output = nested.on_tensors(lambda t: t if t.shape[:1] == (1,) else t[None], output)
-            own.append(output)
-    return nested.join([part for parts in zip(*recipe.world.gather(own)) for part in parts if part is not None])
+        own = [
+            None if batch is None else (nested.rows(batch), tuning.on_few_threads(forward, batch))
+            for batch in _shares(source, recipe, forward)
+        ]
+    sizes, outputs = zip(*(part for parts in zip(*recipe.world.gather(own)) for part in parts if part is not None))
+    return nested.join(list(outputs), list(sizes))

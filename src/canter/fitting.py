@@ -17,6 +17,7 @@ from canter.compiled.learner import CompiledLearner
 from canter.data.source import Source
 from canter.data.streams import Stream
 from canter.errors import check_choice, check_counts
+from canter.hooks.stopping import EarlyStop
 from canter.planner import Planner
 from canter.records import Record, Recorder
 from canter.rig import Rig
@@ -197,8 +198,7 @@ def _set_stage(rig: Rig, request: Request, run: loop.Fit, stage: job.Settings) -
         tree.job.stages.append(stage)
     tree.job.settings = tree.job.settings or rig.first_settings
     new_validation = "validation data" in changed and request.val is not None and bool(last)
-    name = request.best or (None if request.val is None else "val/loss")
-    tree.best.watch(name, best.direction(name or "loss", request.best_mode), new_validation, progress.step)
+    tree.best.watch(*_deciding(rig, request), new_validation, progress.step)
     tree.history.best = tree.best.record
 
     total = _total_steps(rig, request, run.source)
@@ -209,6 +209,17 @@ def _set_stage(rig: Rig, request: Request, run: loop.Fit, stage: job.Settings) -
     run.stepper.replan = Planner(rig, total, request.epochs is None and request.steps is None, new_data)
     run.display.start(total)
     return new_validation
+
+
+def _deciding(rig: Rig, request: Request) -> tuple[str | None, int]:
+    """The figure that decides the best weights, and its direction: as asked, or as early stopping has it."""
+    if request.best is None and request.val is None:
+        return None, 1
+    for hook in rig.hooks.all if request.best is None else ():
+        if isinstance(hook, EarlyStop) and hook.monitor.startswith("val/"):
+            return hook.monitor, hook.sign
+    name = request.best or "val/loss"
+    return name, best.direction(name, request.best_mode)
 
 
 def _position(rig: Rig, source: Source, new_data: bool) -> Source:

@@ -55,7 +55,7 @@ def run(fit: Fit) -> Iterator[Record]:
         steps = min(pace, steps_until_due(fit))
         signal, stopped, overdue, steps = fit.agree(halt.signal, halt.stopped, fit.saver.overdue(), -steps)
         if signal:
-            fit.saver.save()
+            fit.saver.save(leaving=True)
             halt.leave(signal)
         if stopped or fit.finished:
             break

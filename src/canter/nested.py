@@ -71,23 +71,48 @@ def rows(batch: Any) -> int:
     return getattr(batch, "num_graphs", 1)
 
 
-def join(parts: list[Any]) -> Any:
-    """Batches laid end to end. Tensors whose rows differ in shape become a list of rows."""
+def sketch(tree: Any) -> str:
+    """Types and shapes, for a message."""
+    if isinstance(tree, Tensor):
+        return f"{str(tree.dtype).removeprefix('torch.')}{list(tree.shape)}"
+    if isinstance(tree, Mapping):
+        return "{" + ", ".join(f"{key!r}: {sketch(item)}" for key, item in list(tree.items())[:8]) + "}"
+    if isinstance(tree, (tuple, list)) and tree and not tensors(tree):
+        return f"{len(tree)} × {sketch(tree[0])}"
+    return f"({', '.join(map(sketch, tree[:8]))})" if isinstance(tree, (tuple, list)) else type(tree).__name__
+
+
+def _join_tensors(parts: list[Tensor], sizes: list[int] | None) -> Any:
+    if sizes is not None:
+        dims = max(1, *(part.dim() for part in parts))
+        if max(sizes) == 1 and parts[0].shape[:1] != (1,) and parts[0].shape[1:2] != (1,):
+            dims = parts[0].dim() + 1
+        # A model's squeeze() takes a lone row's dimension too, and a recurrent layer has its rows second.
+        parts = [part[None] if size == 1 and part.dim() < dims else part for part, size in zip(parts, sizes)]
+        at_0, at_1 = (all(p.shape[d : d + 1] == (n,) for p, n in zip(parts, sizes)) for d in (0, 1))
+        if at_1 and not at_0:
+            joined = _join_tensors([part.transpose(0, 1) for part in parts], None)
+            return joined.transpose(0, 1) if isinstance(joined, Tensor) else joined
+    if not parts[0].dim():
+        return torch.stack(parts)
+    if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return torch.cat(parts)
+    return [row for part in parts for row in part]
+
+
+def join(parts: list[Any], sizes: list[int] | None = None) -> Any:
+    """Batches, of `sizes` rows if known, laid end to end. Tensors whose rows differ in shape become a list of rows."""
     first = parts[0]
     if isinstance(first, Tensor):
-        if not first.dim():
-            return torch.stack(parts)
-        if all(part.shape[1:] == first.shape[1:] for part in parts):
-            return torch.cat(parts)
-        return [row for part in parts for row in part]
+        return _join_tensors(parts, sizes)
     if isinstance(first, list) and (len({len(part) for part in parts}) > 1 or not tensors(first)):
         return [row for part in parts for row in part]
     if isinstance(first, (tuple, list)):
-        items = [join(list(column)) for column in zip(*parts, strict=True)]
+        items = [join(list(column), sizes) for column in zip(*parts, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
     if isinstance(first, Mapping):
-        entries = {key: join([part[key] for part in parts]) for key in first}
+        entries = {key: join([part[key] for part in parts], sizes) for key in first}
         return type(first)(**entries) if hasattr(first, "__dataclass_fields__") else entries
     if hasattr(first, "__dataclass_fields__"):
-        return refill(first, [join(list(column)) for column in zip(*map(leaves, parts), strict=True)])
+        return refill(first, [join(list(column), sizes) for column in zip(*map(leaves, parts), strict=True)])
     return None if first is None else parts

@@ -104,6 +104,22 @@ class Scorer:
             inputs = (inputs[0].to(self.entrance.weight.dtype), *inputs[1:])
         return self._spread(inputs)
 
+    def annotate(self, error: Exception, batch: Any, predicting: bool = False) -> None:
+        """An error from deep inside a model says little of the data that caused it."""
+        if not isinstance(error, (TypeError, AttributeError, RuntimeError)):
+            return
+        if predicting:
+            use = "predict gives all of it to the model, so it must hold no targets"
+        elif self.loss is None or isinstance(self.loss, Objective):
+            use = "It went whole to the " + ("model" if self.loss is None else "objective")
+        else:
+            use = "Its last element is the target, and the rest go into the model"
+        error.add_note(f"The batch was {nested.sketch(batch)}. {use}.")
+        if not all(isinstance(leaf, Tensor) for leaf in nested.leaves(batch)):
+            error.add_note("Turn images and text into tensors. If this is a row, pass canter.Batches(rows, size).")
+        elif any(kind in str(error) for kind in ("Long", "Byte", "long int", "unsigned char")):
+            error.add_note("Whole numbers may be indices, so they are not cast. Try preprocess=lambda x: x.float().")
+
     def _spread(self, inputs: Any) -> Any:
         if isinstance(inputs, (tuple, list)):
             return (
@@ -131,7 +147,7 @@ class Scorer:
         if not isinstance(batch, (tuple, list)) or len(batch) < 2:
             raise ValueError(
                 f"With a criterion, a batch is a tuple (inputs..., target), but this one is a {type(batch).__name__} "
-                "with no target at its end. Pass (x, y), or give loss=canter.Objective(fn) to read the batch yourself."
+                "with no target at its end. Call fit((x, y)), or give loss=canter.Objective(fn) to read it yourself."
             )
         output = self.forward(batch[:-1])
         if self.hugging_face and hasattr(output, "logits"):
@@ -143,7 +159,7 @@ class Scorer:
         weight = found.counts[0] if len(found.counts) == 1 and not summed else nested.rows(batch)
         if divide and summed:
             loss, summed = loss / weight, False
-        return Outcome(loss, weight, output, found.target, {}, summed, found.ignored, found.threshold)
+        return Outcome(loss, weight, output, batch[-1], {}, summed, found.ignored, found.threshold)
 
     def _own_loss(self, batch: Any) -> Outcome:
         result = self._spread(batch)

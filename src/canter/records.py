@@ -1,6 +1,8 @@
 """Makes the history's records: validates, reads off the running sums, and keeps the best weights."""
 
+import math
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -52,6 +54,10 @@ class Recorder:
                 if self.validation is None:
                     return None
                 parts["val"] = self.validation
+                if not math.isfinite(self.validation["loss"]):
+                    warnings.warn(
+                        "The validation loss is not finite. Look for NaN in the validation data.", stacklevel=1
+                    )
             parts = {"train": recipe.tally.figures(recipe.world, [p.learner.name for p in self.stepper.parts]), **parts}
             record: Record = {"step": progress.step, "epoch": progress.epoch + epoch_over}
             for side, figures in parts.items():
@@ -59,7 +65,7 @@ class Recorder:
                 self.history.tables |= {f"{side}/{name}": table for name, table in figures.tables.items()}
             record |= progress.rates | self._times(time.perf_counter() - began)
             if self.best.name is not None and self.best.name.rpartition("/")[2] != "loss" and self.validate is not None:
-                best.figure(record, self.best.name, "best=")
+                best.figure(record, self.best.name, "The choice of the best weights")
             self.best.offer(record, lambda: state.snapshot(self.model), closing)
         self.history.records.append(record)
         self.history.best = self.best.record

@@ -60,7 +60,8 @@ def _restore(rig: Rig, tree: dict[str, Any], changes: dict[str, tuple[Any, Any]]
     leave_out, wanted = set(), {}
     for name, phase in rig.phases.items():
         prefix = "" if name == "loss" else f"{name} "
-        changed = changes.keys() & {*job.of_optimizer(phase.optimizer, prefix), f"{prefix}schedule"}
+        own = job.of_optimizer(phase.optimizer, prefix)
+        changed = [key for key in changes if key in own or key.startswith(f"{prefix}schedule")]
         if changed:
             leave_out.add(f"schedule:{name}")
             wanted[name] = [dict(group) for group in phase.optimizer.param_groups]

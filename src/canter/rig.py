@@ -45,6 +45,7 @@ class Rig:
         default_factory=dict
     )  # kept from fit to fit, with their compiled graphs
     batch_size: int = 64  # for evaluation; a fit sets it to its own
+    headings: dict[frozenset[Any], list[Any]] = field(default_factory=dict)  # of the pandas frames seen so far
     fits: int = 0
     trained: bool = False  # this trainer has itself taken a step
     joined: bool = False
@@ -57,7 +58,12 @@ class Rig:
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.get_default_dtype() if dtypes else None
         norms = training and any(module.training and modes.is_batch_norm(module) for module in model.modules())
         context = Context(Placement(self.recipe.device, dtype), self.recipe.world, self.seed, training, shuffle, norms)
-        return data.open_source(given, batch_size, context)
+        source = data.open_source(given, batch_size, context)
+        for name, headings in source.columns.headings.items() if isinstance(source, Arrays) else ():
+            known = self.headings.setdefault(frozenset(headings), headings)
+            if headings != known:
+                raise ValueError(f"{name} has the columns {headings}, but they came before in the order {known}.")
+        return source
 
     def open_to_read(self, given: Any, batch_size: int | None) -> Source:
         """By default rows come in the training's batches, or in larger ones where that can only save time."""
@@ -105,13 +111,6 @@ class Rig:
                 determinism.fill_uninitialized_memory = fill and debug > 0
                 torch.backends.cudnn.benchmark = False
                 yield
-            except RuntimeError as error:
-                if any(kind in str(error) for kind in ("Long", "Byte", "long int", "unsigned char")):
-                    error.add_note(
-                        "canter leaves whole-number inputs as they are, since they may be indices. If the model takes "
-                        "floats, pass preprocess=lambda x: x.float()."
-                    )
-                raise
             finally:
                 torch.set_deterministic_debug_mode(debug)
                 determinism.fill_uninitialized_memory = fill

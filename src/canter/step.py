@@ -157,7 +157,13 @@ class Learner:
     def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
         score = self._score_with_others if turn.weighted and isinstance(self.scorer.loss, Objective) else self.score
         with self.tuning, nullcontext() if reducer is None else reducer.overlapping():
-            done = differentiate(score, batch, turn, self.recipe.scaler.scale, None if self.alone else self.params())
+            try:
+                done = differentiate(
+                    score, batch, turn, self.recipe.scaler.scale, None if self.alone else self.params()
+                )
+            except Exception as error:
+                self.scorer.annotate(error, batch)
+                raise
         turn.lap("backward")
         return done
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from canter import optimizers, seeds
+from canter import nested, optimizers, seeds
 from canter.compiled.burst import Burst
 from canter.compiled.learner import CompiledLearner
 from canter.data.source import Source
@@ -185,7 +185,11 @@ class Stepper:
         progress.streak += 1
         if not (overflowed or self.skip) or progress.streak > _MOST_SKIPS_IN_A_ROW:
             what = "A gradient" if math.isfinite(total) else f"The loss ({total})"
-            raise self._error(what, learner, progress.step + 1)
+            error = self._error(what, learner, progress.step + 1)
+            for at, tensor in ((at, t) for batch in batches for at, t in enumerate(nested.tensors(batch))):
+                if not tensor.is_sparse and len(found := (~tensor.isfinite()).nonzero()):
+                    error.add_note(f"Tensor {at} of the batch is itself not finite, at {found[0].tolist()}.")
+            raise error
         progress.window.skipped += 1
         if overflowed:
             scaler.note(overflowed=True)

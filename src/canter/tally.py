@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter import nested
+from canter import criterion, nested
 from canter.confusion import Confusion
 from canter.criterion import IGNORED
 from canter.distributed.world import World
@@ -46,6 +46,11 @@ class Tally:
                     f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
                     f"function (output, target), but it is {function!r}."
                 )
+            if getattr(function, "__module__", "").startswith("sklearn."):
+                raise TypeError(
+                    f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Use "
+                    "canter.metrics or torchmetrics, or call it on the result of predict."
+                )
         self.tried: set[str] = set()
         self.needs_outputs = bool(self.objects or self.functions)
         self.clear()
@@ -68,6 +73,13 @@ class Tally:
             return sums
         for key, metric in self.metrics.items():
             output, target = nested.on_tensors(Tensor.detach, (outcome.output, outcome.target))
+            if type(metric).__module__ == Metric.__module__ and not all(
+                isinstance(t, Tensor) for t in (output, target)
+            ):
+                raise ValueError(
+                    f"The metric {key!r} needs one tensor as output and one as target. Pick them in an objective: "
+                    "canter.Loss(mean, output=..., target=...)."
+                )
             if metric.classifies and outcome.threshold is not None:
                 output, target = output.reshape(-1) - outcome.threshold, target.reshape(-1)
             if metric.classifies and outcome.ignored != IGNORED:
@@ -81,9 +93,9 @@ class Tally:
             return
         output, target = nested.on_tensors(Tensor.detach, (output, target))
         for metric in self.objects.values():
-            metric.update(output, target)
+            metric.update(output, criterion.align(output, target))
         for key, function in self.functions.items():
-            values = torch.as_tensor(function(output, target)).to(self.device, torch.float64)
+            values = torch.as_tensor(criterion.call(function, output, target)[0]).to(self.device, torch.float64)
             count = values.numel() if values.dim() else nested.rows(target)
             if not values.dim() and key not in self.tried and count > 1:
                 self.tried.add(key)
@@ -165,7 +177,7 @@ def _check_is_mean(name: str, function: Any, output: Any, target: Any, whole: fl
     if any(tensor.shape[:1] != (rows,) for tensor in nested.tensors((output, target))):
         return
     parts = [nested.on_tensors(itemgetter(cut), (output, target)) for cut in (slice(rows // 2), slice(rows // 2, None))]
-    joined = sum(float(function(*part)) * nested.rows(part[1]) for part in parts) / rows
+    joined = sum(float(criterion.call(function, *part)[0]) * nested.rows(part[1]) for part in parts) / rows
     if abs(joined - whole) > 0.01 * max(abs(whole), 1e-3):
         raise ValueError(
             f"The metric {name!r} is not a mean over rows, so its figure would depend on the batch size. Return one "

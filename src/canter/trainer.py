@@ -144,10 +144,10 @@ class Trainer:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What job this is, as the run records it, without the model's layers."""
+        """What job this is, as the run records it, without the details of the model and the schedule."""
         job = self._rig.tree.job
         settings = (job.settings or job.describe()) | (job.stages[-1] if job.stages else {})
-        return {name: value for name, value in settings.items() if not name.startswith("model.")}
+        return {name: value for name, value in settings.items() if "." not in name}
 
     def stop(self) -> None:
         """End `fit` after this step."""
@@ -248,7 +248,9 @@ class Trainer:
         if weights is None and rig.saver.run is not None and (rig.saver.folder.path / BEST).exists():
             weights = read_weights(rig.saver.folder.path / BEST)
         if weights is None:
-            raise ValueError('There are no best weights yet. Give fit validation data, or best="train/loss".')
+            raise ValueError(
+                'There are no best weights: no fit has had a finite validation loss, or best="train/loss".'
+            )
         state.load_weights(self.model, weights)
 
 

@@ -237,3 +237,41 @@ def test_the_set_is_never_copied_whole(form):
     fitted.fit((x, y), steps=2, batch_size=64)
     assert tracemalloc.get_traced_memory()[1] < 6e6
     tracemalloc.stop()
+
+
+def test_columns_in_another_order_are_refused():
+    frame, fitted = pd.DataFrame(X.numpy(), columns=list("abcd")), trainer()
+    fitted.fit((frame, Y), epochs=1, batch_size=8)
+    with pytest.raises(ValueError, match="order"):
+        fitted.predict(frame[list("dcba")])
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels", "words"),
+    [(F.cross_entropy, Y % 2, "one output"), (nn.BCEWithLogitsLoss(), Y % 2 + 1, "from 1 to 2")],
+)
+def test_a_single_output_with_the_wrong_loss_or_labels(loss, labels, words):
+    with pytest.raises(ValueError, match=words):
+        trainer(nn.Linear(4, 1), loss).fit((X, labels), epochs=1, batch_size=8)
+
+
+def test_an_error_inside_the_model_describes_the_batch():
+    with pytest.raises(TypeError, match=r"(?s)float32\[22, 4\], int64\[22\].*no targets"):
+        trainer().predict((X, Y))
+    with pytest.raises(AttributeError, match=r"canter\.Batches"):
+        trainer().fit([(X[0], 1)], epochs=1)
+
+
+def test_nan_in_the_data_is_pointed_out():
+    spoilt = X.clone()
+    spoilt[0, 2] = torch.nan
+    with pytest.raises(canter.NonFiniteError, match=r"Tensor 0 of the batch.*\[0, 2\]"):
+        trainer().fit((spoilt, Y), epochs=1, batch_size=8, shuffle=False)
+    with pytest.warns(UserWarning, match="validation loss is not finite"):
+        trainer().fit((X, Y), (spoilt, Y), epochs=1, batch_size=8)
+
+
+@pytest.mark.parametrize("size", [1, 7, 16])
+def test_predict_joins_a_recurrent_state_and_ignores_a_shuffle(size):
+    model, x = nn.GRU(4, 3, 2, batch_first=True), torch.randn(22, 5, 4)
+    torch.testing.assert_close(canter.Trainer(model).predict(DataLoader(x, size, shuffle=True)), model(x))

@@ -156,4 +156,5 @@ def _cause(error: BaseException) -> str:
         inner = getattr(inner, "inner_exception", None) or inner.__cause__ or inner.__context__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     places = [line for line in lines if line.startswith('File "') and not _OURS.search(line)]
-    return lines[0][:200].rstrip(".") + (f" ({places[-1]})" if places else "")
+    named = re.search(r"the function `(\w+)`", str(error))
+    return lines[0][:200].rstrip(".") + (f": {named[1]}" if named else "") + (f" ({places[-1]})" if places else "")

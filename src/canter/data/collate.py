@@ -25,6 +25,8 @@ def collate(rows: list[Any], pad: Any = None) -> Any:
     other = next((item.shape for item in items if item.shape != items[0].shape), None)
     if other is None:
         return default_collate(items)
+    if other[1:] != items[0].shape[1:]:
+        raise ValueError(f"Rows differ in shape: {tuple(items[0].shape)} and {tuple(other)}. Resize them to one.")
     if pad is None:
         raise ValueError(
             f"Rows differ in shape: {tuple(items[0].shape)} and {tuple(other)}. "

@@ -81,7 +81,10 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         array = np.array(array.tolist())
     if array.dtype.kind not in "biufc":
         example = next((v for v in array.flat if not isinstance(v, (int, float))), "")
-        raise ValueError(f"{name} holds text or other objects (such as {example!r:.60}). Encode it as numbers.")
+        raise ValueError(
+            f"{name} holds text or other objects (such as {example!r:.60}). "
+            "Encode it as numbers, as pandas.get_dummies or .cat.codes does."
+        )
     return array
 
 
@@ -94,7 +97,9 @@ def _column(values: Any, name: str) -> Any:
         if not np.may_share_memory(whole, parts[0]):
             return _Frame(parts)
     if isinstance(values, list) and values and isinstance(values[0], Tensor):
-        raise ValueError(f"{name} is a list of tensors. Stack them, or pass rows as canter.Batches(rows, size).")
+        raise ValueError(
+            f"{name} is a list of tensors. Stack them, or make rows: canter.Batches(list(zip(x, y)), size, pad=0)."
+        )
     array = values.detach() if isinstance(values, Tensor) else _numbers(values, name)
     if not array.ndim:
         raise ValueError(f"{name} is a single value, not an array of rows.")
@@ -116,6 +121,7 @@ class Columns:
             found = ", ".join(f"{name} has {' × '.join(map(str, sizes))}" for name, sizes in zip(given, lead))
             raise ValueError(f"The arrays must have the same length{' as steps × batch' * precut}, but {found}.")
         _check_indexes({name: values.index for name, values in given.items() if _labelled(values)})
+        self.headings = {name: list(v.columns) for name, v in given.items() if hasattr(v, "iloc") and v.ndim == 2}
         self.cut = lead[0][1] if precut else None
         if precut:
             self.arrays = [array.reshape(-1, *array.shape[2:]) for array in self.arrays]

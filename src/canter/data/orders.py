@@ -127,4 +127,6 @@ def of_loader(loader: DataLoader[Any], context: Context) -> Order:
     if size and type(sampler) is DistributedSampler and sampler.num_replicas == context.world.size:
         whole = (RandomSampler if sampler.shuffle else SequentialSampler)(sampler.dataset)  # type: ignore[arg-type]
         loader = DataLoader(loader.dataset, size * sampler.num_replicas, sampler=whole, drop_last=loader.drop_last)
+    if not context.training and type(loader.sampler) is RandomSampler and not loader.sampler.replacement:
+        loader = DataLoader(loader.dataset, loader.batch_size)  # a pass that changes nothing has no use for a shuffle
     return LoaderOrder(loader, context)

@@ -118,7 +118,9 @@ def _details(run: RunView, alone: bool) -> str:
     if run.history.records:
         parts += ["<h3>Last records</h3>", _table(run.history.rows(12), kind="figures")]
     versions = [[str(name), str(value)] for name, value in run.versions.items()]
-    settings = f"<div><h3>Settings</h3>{_table(setting_rows([run]), heads=False)}</div>"
+    layers = [[name[6:], str(text)] for name, text in run.settings.items() if name.startswith("model.")]
+    model = f"<details><summary>The model's layers</summary>{_table(layers, heads=False)}</details>"
+    settings = f"<div><h3>Settings</h3>{_table(setting_rows([run]), heads=False)}{model}</div>"
     return (
         "".join(parts)
         + f'<div class="pair">{settings}<div><h3>Versions</h3>{_table(versions, heads=False)}</div></div>'

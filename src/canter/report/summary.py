@@ -19,12 +19,13 @@ def waiting(run: RunView) -> str | None:
     share = run.time("data") / (run.time("train") - run.time("compile") or 1)
     if share < _WAITING:
         return None
-    return f"Training waited on data for {share:.0%} of its time. Load in workers, or pass arrays."
+    return f"Training waited on data for {share:.0%} of its time. More workers, or arrays, would help."
 
 
 def facts(run: RunView) -> list[list[str]]:
     last = run.history.records[-1] if run.history.records else {"epoch": 0, "step": 0}
-    done = f"{last['epoch']:,.0f} epochs, {last['step']:,.0f} steps, {duration(run.time('seconds'))}"
+    step = max([last["step"], *(save.step for save in run.saves[-1:])])
+    done = f"epoch {last['epoch']:,.0f}, step {step:,.0f}, in {duration(run.time('seconds'))}"
     rows = [["state", f"{run.state}. {run.reason}".strip()], ["done", done], ["best", best(run)]]
     return [*rows, ["plan", run.plan["reason"]]] + ([["data", remark]] if (remark := waiting(run)) else [])
 

@@ -69,12 +69,13 @@ def of_optimizer(optimizer: Optimizer, prefix: str) -> Settings:
     return settings
 
 
-def of_schedule(schedule: Any) -> Any:
+def of_schedule(schedule: Any, key: str) -> Settings:
     inner = getattr(schedule, "scheduler", schedule)
     if not hasattr(inner, "state_dict"):
-        return label(inner)
-    settings = {key: value for key, value in inner.state_dict().items() if key[0] != "_" or key == "_milestones"}
-    return _call(type(inner).__name__, settings | {"per": getattr(schedule, "when", None)})
+        return {key: label(inner)}
+    state = {name: value for name, value in inner.state_dict().items() if name[0] != "_" or name == "_milestones"}
+    state["per"] = getattr(schedule, "when", None)
+    return {key: type(inner).__name__} | {f"{key}.{name}": label(value) for name, value in state.items()}
 
 
 class Job:

@@ -108,7 +108,7 @@ def setting_rows(runs: list[RunView]) -> list[list[str]]:
     rows = []
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [run.settings.get(name) for run in runs]
-        unset = values[0] is None or values[0] is False or values[0] == [] or name.startswith("model.")
+        unset = values[0] is None or values[0] is False or values[0] == [] or "." in name
         if any(value != values[0] for value in values) if len(runs) > 1 else not unset:
-            rows.append([name, *(value if isinstance(value, str) else json.dumps(value) for value in values)])
+            rows.append([name, *(v if isinstance(v, str) else "none" if v is None else json.dumps(v) for v in values)])
     return rows

@@ -1,6 +1,7 @@
 """When a run saves, and what else in its folder is brought up to date then."""
 
 import json
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from canter.runs.folder import Folder, Run
 from canter.runs.tree import Tree
 from canter.state import is_sharded
 
+log = logging.getLogger("canter")
 _SHARE = 0.012  # of a run's time that saves at epoch ends may take
 _FREE = 0.06  # seconds that they may take in any run
 
@@ -100,7 +102,12 @@ class Saver:
     def overdue(self) -> bool:
         return self.run is not None and time.monotonic() - self.last > 60 * self.run.minutes
 
-    def save(self) -> None:
+    def save(self, leaving: bool = False) -> None:
+        self._save()
+        if leaving and self.run is not None:
+            log.info("Saved at step %d in %s. Run again to resume.", self.tree.progress.step, self.folder.path)
+
+    def _save(self) -> None:
         self.look()
         began = self.last = time.monotonic()
         if self.run is None or self.saved == self.mark():

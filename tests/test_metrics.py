@@ -111,3 +111,24 @@ def test_a_function_that_is_no_mean_is_refused():
     fitted = trainer(model, F.mse_loss, sgd(model, 0), metrics={"rmse": lambda o, t: F.mse_loss(o, t).sqrt()})
     with pytest.raises(ValueError, match=r"'rmse'.*not a mean"):
         fitted.evaluate(data, 4)
+
+
+def test_a_length_that_equals_the_number_of_classes():
+    y = torch.randint(9, (4, 9))
+    last = F.one_hot(y, 9).float()
+    assert evaluate(last, y, 4, lambda o, t: F.cross_entropy(o.transpose(1, 2), t), a=metrics.Accuracy())["a"] == 1
+    assert evaluate(last.transpose(1, 2), y, 4, a=metrics.Accuracy())["a"] == 1
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, torch.clone])
+def test_single_scores_are_read_right_when_the_loss_does_not_show_how(squash):
+    logits = torch.linspace(-1, 1, 10)
+    objective = canter.Objective(lambda m, b: canter.Loss(b[0].mean(), output=squash(b[0]), target=b[1]))
+    for loss in (objective, lambda o, t: F.binary_cross_entropy(o.sigmoid(), t)):
+        assert evaluate(logits, (logits > 0).float(), 2, loss, a=metrics.Accuracy())["a"] == 1
+
+
+def test_a_function_may_view_a_convolutions_output():
+    flat = {"flat": lambda output, target: output.view(len(output), -1).mean(1)}
+    data = torch.randn(24, 16, 20, 20), torch.randn(24, 16, 16, 16)
+    assert trainer(nn.Conv2d(16, 16, 5), F.mse_loss, metrics=flat).fit(data, data, epochs=1, batch_size=8)["val/flat"]

@@ -253,3 +253,47 @@ def test_non_finite_steps_can_be_skipped_and_are_counted(compile):
     history = fitted.fit((x, y), epochs=2, batch_size=4, nonfinite="skip")
     assert history["skipped"] == [1, 1] and fitted.step == 10
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    ("loss", "sums"),
+    [
+        (lambda o, t: 1e-3 * torch.ones(3).sum() + F.mse_loss(o, t), False),
+        (lambda o, t: (1 / len(t)) * ((o - t) ** 2).sum(), False),
+        (lambda o, t: F.mse_loss(o, t, reduction="sum") / 2, True),
+        (lambda o, t: (o - t).norm() ** 2, True),
+    ],
+)
+def test_a_sum_is_told_from_a_mean_by_what_it_does(loss, sums, compile):
+    model, (x, y) = Scale(), torch.randn(2, 12)
+    twin = copy.deepcopy(model)
+    history = trainer(model, loss, accumulate=3, compile=compile).fit((x, y), epochs=1, batch_size=5)
+    (whole := loss(twin(x), y)).backward()
+    sgd(twin).step()
+    assert [model.w.item(), *history["train/loss"]] == pytest.approx(
+        [twin.w.item(), whole.item() / (12 if sums else 1)], rel=1e-5
+    )
+
+
+def test_two_terms_over_the_same_labels_share_their_count():
+    def loss(o, t):
+        return F.cross_entropy(o, t, WEIGHTS, ignore_index=0) + F.cross_entropy(o * 2, t, WEIGHTS, ignore_index=0)
+
+    (x, y), model = classes(), mlp()
+    assert trainer(model, loss).evaluate((x, y), 1)["loss"] == pytest.approx(loss(model(x), y).item())
+
+
+def test_a_half_precision_model_is_judged_on_whole_targets():
+    data = torch.full((2,), 1000.0), torch.full((2,), 1001.5)
+    assert trainer(Scale().bfloat16(), F.l1_loss, metrics={"mae": metrics.MAE()}).evaluate(data) == {
+        "loss": 1.5,
+        "mae": 1.5,
+    }
+
+
+def test_a_failed_step_leaves_the_running_statistics(compile):
+    (x, y), model = classes(), mlp(nn.BatchNorm1d(8))
+    x[5] = math.nan
+    with pytest.raises(canter.NonFiniteError):
+        trainer(model, compile=compile).fit((x, y), epochs=1, batch_size=4, shuffle=False)
+    assert model[1].running_mean.isfinite().all() and model[1].running_mean.any()

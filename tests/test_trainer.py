@@ -264,3 +264,86 @@ def test_importing_is_light():
     heavy = "{'torch._dynamo', 'matplotlib', 'rich', 'typer', 'pandas', 'filelock'}"
     code = f"import sys, torch, canter; canter.Trainer; print({heavy} & set(sys.modules), torch.cuda.is_initialized())"
     assert python("-c", code).stdout.strip() == "set() False"
+
+
+def test_modes_change_through_a_modules_own_train():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[2].eval()
+            return self
+
+    model, seen = Frozen(*mlp(Merging(8, 8), nn.BatchNorm1d(8))).eval(), []
+    trainer(model, hooks=[hook(on_step=lambda t, e: seen.append(model[1].merged))]).fit(
+        DATA, DATA, epochs=2, batch_size=12
+    )
+    assert seen == [False] * 4 and model[1].merged and not model[2].num_batches_tracked
+
+
+def test_a_criterion_module_is_evaluated_in_eval_mode():
+    class Noisy(nn.Dropout):
+        def forward(self, output, target):
+            return F.cross_entropy(super().forward(output), target)
+
+    assert trainer(loss=Noisy()).evaluate(DATA) == pytest.approx(trainer().evaluate(DATA))
+
+
+def test_a_rate_set_by_hand_is_where_a_schedule_goes_on_from():
+    rates = []
+    fitted = trainer(schedule=canter.schedules.OneCycle(), hooks=[hook(on_step=lambda t, e: rates.append(e.lr))])
+    fitted.fit(DATA, epochs=2, batch_size=4)
+    fitted.optimizer.param_groups[0]["lr"] = 1e-3
+    fitted.fit(DATA, epochs=4, batch_size=4)
+    assert rates[12] == 1e-3 == max(rates[12:])
+
+
+def test_an_optimizer_that_wants_a_closure_without_saying_so(compile):
+    class Sharp(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.1})
+
+        @torch.no_grad()
+        def step(self, closure=None):
+            (w,) = self.param_groups[0]["params"]
+            away = w.grad.sign()
+            w += away
+            closure()
+            w -= away + 0.1 * w.grad
+
+    model = Scale(2.0)
+    trainer(model, F.mse_loss, Sharp(model.parameters()), compile=compile).fit(
+        [(torch.ones(1), torch.zeros(1))], epochs=1
+    )
+    assert model.w.item() == pytest.approx(2 - 0.1 * 6)
+
+
+def test_predict_keeps_a_list_with_an_item_for_each_row():
+    class Detector(nn.Module):
+        def forward(self, x):
+            return [{"boxes": row.expand(3, -1)} for row in x]
+
+    torch.testing.assert_close(canter.Trainer(Detector()).predict(DATA[0], 2), Detector()(DATA[0]))
+
+
+def test_a_hook_may_evaluate_after_an_evaluation():
+    seen = []
+    trainer(hooks=[hook(on_eval=lambda t, e: seen.append(t.evaluate(DATA)))]).fit(DATA, DATA, epochs=2, batch_size=8)
+    assert len(seen) == 2
+
+
+def test_a_lazy_model_can_be_averaged():
+    fitted = trainer(nn.LazyLinear(3), hooks=[average := canter.hooks.MovingAverage()])
+    fitted.fit(DATA, DATA, epochs=1, batch_size=8)
+    assert average.average["weight"].shape == (3, 4)
+
+
+def test_another_validation_stream_resets_the_best():
+    fitted = trainer()
+    fitted.fit(DATA, lambda: [DATA], epochs=1, batch_size=8)
+    assert fitted.fit(DATA, lambda: [(DATA[0] * 99, DATA[1])], epochs=2, batch_size=8).best["epoch"] == 2

@@ -4,6 +4,7 @@ A criterion may be any callable, so the call is watched: whichever torch loss fu
 its reduction, class weights and ignored label.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from canter import nested
+
 IGNORED = -100
 Labels = tuple[float, float, str]  # the least and greatest target of a whole set, and a sentence that says so
 _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _BY_ELEMENT = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss, *_BINARY)
-_SUMS = (torch.sum, Tensor.sum)
+_LOSSES = (*_BY_CLASS, *_BY_ELEMENT)
 
 
 def _functions(names: str) -> tuple[Any, ...]:
@@ -27,7 +30,6 @@ def _functions(names: str) -> tuple[Any, ...]:
     return tuple(fn for name in names.split() for home, form in homes if (fn := getattr(home, form.format(name), None)))
 
 
-_KEEPING_SUMS = _functions("add mul neg")
 _PAIRING = _functions("add sub mul div truediv eq ne lt le gt ge maximum minimum")
 
 
@@ -44,25 +46,27 @@ def per_row(criterion: Callable[[Any, Any], Tensor]) -> PerRow:
 class Findings:
     """What one call of a criterion showed."""
 
-    def __init__(self, target: Any, labels: Labels | None) -> None:
-        self.target = target
-        self.labels = labels
+    def __init__(self, output: Any, target: Any, labels: Labels | None) -> None:
+        self.output, self.target, self.labels = output, target, labels
         self.of_target: list[Any] = [target]  # the target, and what was computed from it alone
-        self.counts: list[Any] = []
-        self.sums: list[Tensor] = []
+        self.counts: list[tuple[Any, Tensor]] = []  # of each mean that was taken, with the target that it was over
         self.ignored = IGNORED
-        self.threshold: float | None = None  # set by a binary loss: outputs above it mean "yes"
+        self.classes_first = False  # the output went as it is into a loss that has its classes in dimension 1
+        self.binary = False
+        self.threshold: float | None = None  # where a binary output turns to "yes", if that is known
 
     def is_of_target(self, value: Any) -> bool:
         return any(value is known for known in self.of_target)
 
-    def is_sum(self, value: Any) -> bool:
-        return any(value is total for total in self.sums)
+    def count(self) -> Any:
+        """What the loss is a mean over, if all its terms agree."""
+        agree = self.counts and all(target is self.counts[0][1] for _, target in self.counts)
+        return self.counts[0][0] if agree else None
 
 
 def call(criterion: Any, output: Any, target: Any, labels: Labels | None = None) -> tuple[Any, Findings]:
-    findings = Findings(target, labels)
-    if criterion in _BY_CLASS or criterion in _BY_ELEMENT:
+    findings = Findings(output, target, labels)
+    if criterion in _LOSSES:
         return _loss(findings, criterion, output, target, {}), findings
     with _Watcher(findings):
         loss = criterion(output, target)
@@ -71,11 +75,24 @@ def call(criterion: Any, output: Any, target: Any, labels: Labels | None = None)
 
 def is_row_by_row(criterion: Any) -> bool:
     """Whether it is known to give one figure at any batch size, as a Dice or contrastive loss would not."""
-    return (
-        criterion in _BY_CLASS
-        or criterion in _BY_ELEMENT
-        or type(criterion).__module__ == torch.nn.modules.loss.__name__
-    )
+    return criterion in _LOSSES or type(criterion).__module__ == torch.nn.modules.loss.__name__
+
+
+def declared_sum(criterion: Any) -> bool | None:
+    """Whether it sums over the batch, if it says."""
+    return getattr(criterion, "reduction", "mean") == "sum" if is_row_by_row(criterion) else None
+
+
+@torch.no_grad()
+def found_to_sum(criterion: Any, output: Any, target: Any, loss: Tensor) -> bool | None:
+    """Whether the loss doubles when the batch does. None if this batch cannot tell."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not 0 < abs(float(loss)) < math.inf:
+        return None
+    twice = nested.on_tensors(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() else tensor, (output, target))
+    try:
+        return float(call(criterion, *twice)[0]) / float(loss) > 1.5
+    except Exception:  # it takes only the batches that the model makes
+        return False
 
 
 def align(output: Any, target: Any) -> Any:
@@ -98,7 +115,7 @@ class _Watcher(TorchFunctionMode):
 
 def _watch(findings: Findings, func: Any, args: Any, options: dict[str, Any]) -> Any:
     of_target = [findings.is_of_target(arg) for arg in args if isinstance(arg, Tensor)]
-    if func in _BY_CLASS or func in _BY_ELEMENT:
+    if func in _LOSSES:
         result = _loss(findings, func, args[0], args[1], options)
     elif func in _PAIRING and of_target == [False, True]:
         result = func(args[0], align(args[0], args[1]), *args[2:], **options)
@@ -108,17 +125,21 @@ def _watch(findings: Findings, func: Any, args: Any, options: dict[str, Any]) ->
         result = func(*args, **options)
     if of_target and all(of_target) and isinstance(result, Tensor):
         findings.of_target.append(result)
-    if func in _SUMS or options.get("reduction") == "sum" or (func in _KEEPING_SUMS and findings.is_sum(args[0])):
-        findings.sums.append(result)
     return result
 
 
 def _loss(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
-    return (_by_class if func in _BY_CLASS else _by_element)(findings, func, output, target, options)
+    result, count = (_by_class if func in _BY_CLASS else _by_element)(findings, func, output, target, options)
+    if options.get("reduction", "mean") == "mean":
+        findings.counts.append((count, target))
+    return result
 
 
-def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+def _by_class(
+    findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Any]:
     classes = output.shape[min(1, output.dim() - 1)]
+    findings.classes_first |= output is findings.output
     if classes == 1 and output.dim() > 1:
         raise ValueError(
             f"{func.__name__} needs a score for each class, but the model gives one output. "
@@ -141,10 +162,8 @@ def _by_class(findings: Findings, func: Any, output: Tensor, target: Tensor, opt
             target = torch.where(target == target.round(), target, classes)  # 1.5 is no label: let it fail below
         target = target.long()
         count = target.numel() if all_count else _count(target, ignored, options.get("weight"))
-    if options.get("reduction", "mean") == "mean":
-        findings.counts.append(count)
     try:
-        return func(output, target, **options)
+        return func(output, target, **options), count
     except IndexError as error:
         raise ValueError(f"A label is out of range. {_label_range(classes)}") from error
 
@@ -158,7 +177,9 @@ def _label_range(classes: int) -> str:
     return f"The model scores {classes} classes, so labels must be whole numbers from 0 to {classes - 1}."
 
 
-def _by_element(findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+def _by_element(
+    findings: Findings, func: Any, output: Tensor, target: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Any]:
     labels = findings.labels if target is findings.target else None
     if func in _BINARY and labels is not None and (labels[0] < 0 or labels[1] > 1):
         raise ValueError(labels[2] + "A binary cross-entropy needs them from 0 to 1.")
@@ -171,7 +192,8 @@ def _by_element(findings: Findings, func: Any, output: Tensor, target: Tensor, o
     if not target.is_floating_point():
         target = target.to(torch.promote_types(output.dtype, torch.float32))
     if func in _BINARY:
-        findings.threshold = 0.5 if func is F.binary_cross_entropy else 0.0
-    if options.get("reduction", "mean") == "mean":
-        findings.counts.append(output.numel())
-    return func(output, target, **options)
+        findings.binary = True
+        findings.threshold = 0.0 if func is not F.binary_cross_entropy else 0.5 if output is findings.output else None
+    if target.dtype != output.dtype and func is not F.binary_cross_entropy:
+        output = output.to(torch.promote_types(output.dtype, target.dtype))
+    return func(output, target, **options), output.numel()

@@ -7,8 +7,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from canter.history import History, headline
-
 _MOST_POINTS = 400
 COLOURS = {"train": "#2a6fb0", "val": "#d9701a"}
 
@@ -32,11 +30,6 @@ def new_figure(panels: int) -> tuple[Figure, list[Any]]:
     return figure, axes
 
 
-def panels(history: History) -> list[str]:
-    """Each loss and metric, without its "train/" or "val/"."""
-    return list(dict.fromkeys(name.partition("/")[2] for name in headline(history)))
-
-
 def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     """The lowest and highest point of each stretch, so that no spike is lost."""
     span = math.ceil(2 * len(points) / _MOST_POINTS)
@@ -47,28 +40,24 @@ def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return sorted({points[0], *kept, points[-1]})
 
 
-def draw(axes: Any, history: History, panel: str, colour: str | None = None, label: str = "") -> None:
+def draw(axes: Any, records: list[dict[str, float]], panel: str, colour: str | None = None) -> None:
     """One figure's curves. With a `colour`, training is dashed and validation solid."""
     for side, name in (("", panel), ("train", f"train/{panel}"), ("val", f"val/{panel}")):
-        points = [(r["step"], r[name]) for r in history.records if math.isfinite(r.get(name, math.nan))]
+        points = [(r["step"], r[name]) for r in records if math.isfinite(r.get(name, math.nan))]
         if points:
             style = {
                 "color": colour or COLOURS.get(side, "#555555"),
                 "linestyle": "--" if colour and side == "train" else "-",
             }
             marker = "o" if len(points) <= 30 else ""
-            axes.plot(*zip(*_thinned(points)), marker=marker, markersize=3, label=f"{label} {side}".strip(), **style)
+            axes.plot(*zip(*_thinned(points)), marker=marker, markersize=3, label=side, **style)
     axes.set_xlabel("step")
 
 
-def plot(history: History, names: Sequence[str]) -> Figure:
-    known = {*history, *(name.partition("/")[2] for name in history)}
-    for name in names or panels(history) or ["loss"]:
-        if name not in known:
-            raise KeyError(f"The history has no {name!r}. It has: {', '.join(history) or 'no records yet'}.")
-    figure, axes = new_figure(len(names or panels(history)))
-    for each, name in zip(axes, names or panels(history)):
-        draw(each, history, name)
+def plot(records: list[dict[str, float]], panels: Sequence[str]) -> Figure:
+    figure, axes = new_figure(len(panels))
+    for each, name in zip(axes, panels):
+        draw(each, records, name)
         each.set_title(name, parse_math=False)
         if len(each.lines) > 1:
             each.legend(frameon=False)

@@ -74,7 +74,7 @@ def evaluate(
                 tally.add(only_if(sums[f"count:{name}"] > 0, sums))
                 tally.add_outputs(outcome.output, outcome.target, name)
                 if hooks.by_call["on_eval_batch"]:
-                    output, loss = nested.on_tensors(torch.Tensor.detach, (outcome.output, outcome.loss))
+                    output, loss = nested.handed_out((outcome.output, outcome.loss))
                     hooks.call("on_eval_batch", batch=batch, output=output, target=outcome.target, loss=loss)
     figures = tally.figures(recipe.world, list(scorers))
     if "loss" not in figures:

@@ -69,11 +69,13 @@ def fit(rig: Rig, request: Request, yields: bool) -> Generator[Record, None, Non
         whole.enter_context(saver.holding())
         behind = resuming.resume(rig, stage)
         rig.fits += 1
+        before, rig.validation = rig.validation, val and val.opaque()
+        replaced = before is not None and rig.validation is not before
         if behind:
             log.info("The run in %s is already past this fit.", saver.folder.path)
             return
         run = _assemble(rig, request, source, val, screen)
-        new_validation = _set_stage(rig, request, run, stage)
+        new_validation = _set_stage(rig, request, run, stage, replaced)
         saver.yields = yields
         whole.enter_context(saver.running(not run.finished, _about(rig), run.stepper.look))
 
@@ -145,7 +147,9 @@ def _stage(rig: Rig, request: Request, source: Source, val: Source | None) -> jo
                 "every batch; or give each its own ready batches."
             )
     stage = described[0][0] | {"validation data": described[0][1], "validate_every": request.validate_every}
-    return job.label(stage | {"best": request.best, "epochs": request.epochs, "steps": request.steps})
+    return job.label(
+        stage | {"best": request.best, "best_mode": request.best_mode, "epochs": request.epochs, "steps": request.steps}
+    )
 
 
 def _assemble(rig: Rig, request: Request, source: Source, val: Source | None, screen: display.Display) -> loop.Fit:
@@ -171,12 +175,12 @@ def _assemble(rig: Rig, request: Request, source: Source, val: Source | None, sc
     )  # fmt: skip
 
 
-def _set_stage(rig: Rig, request: Request, run: loop.Fit, stage: job.Settings) -> bool:
+def _set_stage(rig: Rig, request: Request, run: loop.Fit, stage: job.Settings, replaced: bool) -> bool:
     """Bring the state in line with this call. Returns whether the validation data is new."""
     tree, progress = rig.tree, rig.tree.progress
     last = tree.job.stages[-1] if tree.job.stages else {}
     changed = {key for key in stage | last if stage.get(key) != last.get(key)} - {"epochs", "steps"}
-    new_data = bool(changed - {"validation data", "validate_every", "best"})
+    new_data = bool(changed - {"validation data", "validate_every", "best", "best_mode"})
     run.source = _position(rig, run.source, new_data)
     if run.finished:
         done = f"{progress.epoch} epochs and {progress.step} steps"
@@ -187,17 +191,20 @@ def _set_stage(rig: Rig, request: Request, run: loop.Fit, stage: job.Settings) -
                 f"epochs and steps are totals, and this trainer has done {done}. For more, pass {more}{hint}."
             )
         log.info("The run is already finished, with %s.", done)
-        rig.replaying = any(stage[key] and last.get(key) and stage[key] < last[key] for key in ("epochs", "steps"))
+        rig.reached = True
         return False
     if progress.attempts and not rig.trained:
         log.info("Resuming at epoch %d, step %d.", progress.epoch + 1, progress.step)
 
     # A closing record stands if the same trainer goes on to another job. If the run only goes on, it never was.
-    run.recorder.reopen(withdraw=not changed and (not rig.trained or stage == last))
+    run.recorder.reopen(withdraw=not changed and (stage == last or not (rig.trained or rig.reached)))
     if stage != last:
         tree.job.stages.append(stage)
+        tree.job.starts.append([rig.fits - 1, progress.epoch, progress.step])
     tree.job.settings = tree.job.settings or rig.first_settings
-    new_validation = "validation data" in changed and request.val is not None and bool(last)
+    new_validation = (
+        ("validation data" in changed or (replaced and stage != last)) and request.val is not None and bool(last)
+    )
     tree.best.watch(*_deciding(rig, request), new_validation, progress.step)
     tree.history.best = tree.best.record
 

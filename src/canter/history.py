@@ -84,7 +84,14 @@ class History(Mapping[str, list[float]]):
         """Curves by step: a panel for each named figure, such as "loss", or for all losses and metrics."""
         from canter.curves import plot
 
-        return plot(self, names)
+        panels = names or self.panels() or ["loss"]
+        for name in set(panels) - {name.partition("/")[2] for name in self}:
+            self[name]  # raises if it is not there
+        return plot(self.records, panels)
+
+    def panels(self) -> list[str]:
+        """Each loss and metric, without its "train/" or "val/"."""
+        return list(dict.fromkeys(name.partition("/")[2] for name in headline(self)))
 
     def rows(self, most: int = _SHOWN_ROWS) -> list[list[str]]:
         """A table of text, heads first: the last records, and the best one with a star."""

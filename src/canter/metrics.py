@@ -30,9 +30,13 @@ def _pair(total: Tensor, count: Tensor | int) -> Tensor:
     return torch.stack([total.double(), total.new_zeros((), dtype=torch.float64) + count])
 
 
+def has_one_score(output: Tensor, target: Tensor) -> bool:
+    return output.numel() == target.numel() and (output.dim() == 1 or 1 in (output.shape[1], output.shape[-1]))
+
+
 def _scores_and_labels(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Scores M×C and labels M, from any usual layout. A single score per row is a logit."""
-    if output.numel() == target.numel() and (output.dim() == 1 or 1 in (output.shape[1], output.shape[-1])):
+    if has_one_score(output, target):
         logits, labels = output.reshape(-1), target.reshape(-1)
         labels = labels.round() if labels.is_floating_point() else labels
         return torch.stack([torch.zeros_like(logits), logits], 1), labels.long()

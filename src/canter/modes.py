@@ -1,6 +1,6 @@
 """Which modules train: users' deliberate choices are kept, and a model that merely arrived in eval mode is woken."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -10,20 +10,28 @@ def is_batch_norm(module: nn.Module) -> bool:
     return hasattr(module, "track_running_stats")
 
 
-def wake(module: nn.Module, parent_slept: bool = False, root: bool = True) -> None:
-    """Put in training mode whatever has something to train.
-
-    A frozen part stays in eval mode. So does a norm or dropout layer that was singled out inside a training model.
-    """
+def _to_wake(module: nn.Module, parent_slept: bool, root: bool) -> Iterator[nn.Module]:
     slept = not module.training
     if slept and not root:
         flags = [p.requires_grad for p in module.parameters()]
         singled_out = not parent_slept and (is_batch_norm(module) or not flags)
         if singled_out or (flags and not any(flags)):
             return
-    module.training = True
+    yield module
     for child in module.children():
-        wake(child, slept, root=False)
+        yield from _to_wake(child, slept, root=False)
+
+
+def wake(model: nn.Module) -> None:
+    """Put in training mode whatever has something to train.
+
+    A frozen part stays in eval mode. So does a norm or dropout layer that was singled out inside a training model,
+    and whatever the model's own `train()` keeps there.
+    """
+    before, chosen = read(model), set(_to_wake(model, False, root=True))
+    if any(not module.training for module in chosen):
+        model.train()
+        write(model, [was or (each.training and each in chosen) for each, was in zip(model.modules(), before)])
 
 
 def read(model: nn.Module) -> list[bool]:
@@ -31,18 +39,23 @@ def read(model: nn.Module) -> list[bool]:
 
 
 def write(model: nn.Module, modes: list[bool]) -> None:
-    for module, training in zip(model.modules(), modes):
-        module.training = training
+    _set(zip(model.modules(), modes))
+
+
+def _set(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    """From the top down, and through `train()`, in which a module may do more than set its flag."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
 
 
 @contextmanager
 def kept(model: nn.Module) -> Iterator[None]:
-    before = [(module, module.training) for module in model.modules()]
+    before = list(zip(model.modules(), read(model)))
     try:
         yield
     finally:
-        for module, training in before:
-            module.training = training
+        _set(before)
 
 
 class Modes:

@@ -1,6 +1,8 @@
 """Batches and outputs are tensors nested in tuples, lists, mappings and dataclasses."""
 
+import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,6 +19,10 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         entries = {key: apply(fn, item) for key, item in tree.items()}
+        if isinstance(tree, UserDict):  # such as a tokenizer's result, whose entries are attributes too
+            tree = copy.copy(tree)
+            tree.data = entries
+            return tree
         return type(tree)(**entries) if hasattr(tree, "__dataclass_fields__") else entries
     if hasattr(tree, "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(tree) if field.init]
@@ -26,6 +32,11 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 def on_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     return apply(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def handed_out(tree: Any) -> Any:
+    """For other people's code: off the graph, and in the layout that it expects."""
+    return on_tensors(lambda t: t.detach().contiguous() if t.layout == torch.strided else t.detach(), tree)
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -100,12 +111,19 @@ def _join_tensors(parts: list[Tensor], sizes: list[int] | None) -> Any:
     return [row for part in parts for row in part]
 
 
+def _lists_rows(parts: list[list[Any]], sizes: list[int] | None) -> bool:
+    """Whether these lists have an item for each row, as a detector's outputs do, and not one for each head."""
+    lengths = list(map(len, parts))
+    batched = all(tensor.shape[:1] == (len(part),) for part in parts for tensor in tensors(part))
+    return len(set(lengths)) > 1 or not tensors(parts[0]) or (lengths == sizes and not batched)
+
+
 def join(parts: list[Any], sizes: list[int] | None = None) -> Any:
     """Batches, of `sizes` rows if known, laid end to end. Tensors whose rows differ in shape become a list of rows."""
     first = parts[0]
     if isinstance(first, Tensor):
         return _join_tensors(parts, sizes)
-    if isinstance(first, list) and (len({len(part) for part in parts}) > 1 or not tensors(first)):
+    if isinstance(first, list) and _lists_rows(parts, sizes):
         return [row for part in parts for row in part]
     if isinstance(first, (tuple, list)):
         items = [join(list(column), sizes) for column in zip(*parts, strict=True)]

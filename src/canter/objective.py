@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter import criterion, nested
+from canter import criterion, nested, seeds, state
 from canter.errors import check_counts
 
 
@@ -44,6 +44,19 @@ class Phase:
         check_counts(every=self.every)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What a criterion showed of how to read the output as classes."""
+
+    ignored: int = criterion.IGNORED
+    classes_first: bool = False
+    binary: bool = False
+    threshold: float | None = None
+
+
+_UNKNOWN = Layout()
+
+
 @dataclass
 class Outcome:
     """One batch's loss: a mean over `weight` things or, if `summed`, a sum over them."""
@@ -54,8 +67,7 @@ class Outcome:
     target: Any = None
     logs: Mapping[str, Any] = field(default_factory=dict)
     summed: bool = False
-    ignored: int = criterion.IGNORED
-    threshold: float | None = None
+    layout: Layout = _UNKNOWN
 
 
 class Scorer:
@@ -71,6 +83,10 @@ class Scorer:
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
         self.labels: criterion.Labels | None = None
+        self.criterion = loss.criterion if isinstance(loss, criterion.PerRow) else loss
+        # Whether it sums over the batch. Of a criterion that does not say, the first eager call finds out.
+        self.sums = False if loss is None or isinstance(loss, Objective) else criterion.declared_sum(self.criterion)
+        self.dtype: torch.dtype | None = None
         self.needs_grad = isinstance(loss, Objective) and loss.needs_grad
         self.entrance = _entrance(model)
         self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
@@ -102,7 +118,16 @@ class Scorer:
         inputs = self._preprocessed(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
         if self.entrance is not None and isinstance(inputs[0], Tensor) and not inputs[0].is_floating_point():
             inputs = (inputs[0].to(self.entrance.weight.dtype), *inputs[1:])
+        if self.dtype in (torch.float16, torch.bfloat16):
+            inputs = nested.on_tensors(lambda t: t.to(self.dtype) if t.is_floating_point() else t, inputs)
         return self._spread(inputs)
+
+    def data_dtype(self) -> torch.dtype | None:
+        """What floats in the data become. For a half-precision model, a criterion's targets keep their digits."""
+        widths = {p.dtype for p in self.model.parameters() if p.is_floating_point()}
+        self.dtype = widths.pop() if len(widths) == 1 else torch.get_default_dtype() if widths else None
+        whole = self.loss is None or isinstance(self.loss, Objective)
+        return self.dtype if whole or self.dtype is None else torch.promote_types(self.dtype, torch.float32)
 
     def annotate(self, error: Exception, batch: Any, predicting: bool = False) -> None:
         """An error from deep inside a model says little of the data that caused it."""
@@ -152,14 +177,17 @@ class Scorer:
         output = self.forward(batch[:-1])
         if self.hugging_face and hasattr(output, "logits"):
             output = output.logits
-        divide = isinstance(self.loss, criterion.PerRow)
-        fn = self.loss.criterion if divide else self.loss
-        loss, found = criterion.call(fn, output, batch[-1], self.labels if training else None)
-        summed = found.is_sum(loss)
-        weight = found.counts[0] if len(found.counts) == 1 and not summed else nested.rows(batch)
-        if divide and summed:
+        loss, found = criterion.call(self.criterion, output, batch[-1], self.labels if training else None)
+        if self.sums is None and not torch.compiler.is_dynamo_compiling():
+            watched = self.criterion if isinstance(self.criterion, nn.Module) else nn.Identity()
+            with seeds.borrowed(nested.tensors(output)[0].device), state.buffers_kept(watched):
+                self.sums = criterion.found_to_sum(self.criterion, output, batch[-1], loss)
+        summed, count = bool(self.sums), found.count()
+        weight = nested.rows(batch) if summed or count is None else count
+        if summed and isinstance(self.loss, criterion.PerRow):
             loss, summed = loss / weight, False
-        return Outcome(loss, weight, output, batch[-1], {}, summed, found.ignored, found.threshold)
+        layout = Layout(found.ignored, found.classes_first, found.binary, found.threshold)
+        return Outcome(loss, weight, output, batch[-1], {}, summed, layout)
 
     def _own_loss(self, batch: Any) -> Outcome:
         result = self._spread(batch)

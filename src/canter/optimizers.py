@@ -8,7 +8,8 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from canter.compiled import private
-from canter.state import is_sharded, steps_to_host
+from canter.rules import RULES
+from canter.state import is_sharded, local_part, steps_to_host
 
 _FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg"}
 
@@ -16,6 +17,12 @@ _FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def may_want_closure(optimizer: Optimizer) -> bool:
+    """Other people's optimizers, such as SAM, often need one that their signature makes optional."""
+    foreign = type(optimizer) not in RULES and not type(optimizer).step.__module__.startswith("torch.")
+    return foreign and "closure" in inspect.signature(type(optimizer).step).parameters
 
 
 def rates(optimizer: Optimizer, name: str) -> dict[str, float]:
@@ -47,7 +54,7 @@ def joint_norm(grads: list[Tensor]) -> Tensor:
 
 
 def multiply(grads: list[Any], factor: Any) -> None:
-    grads = [g.to_local() if is_sharded(g) else g for g in grads]
+    grads = list(map(local_part, grads))
     if grads and all(type(g) is Tensor and not g.is_sparse for g in grads):
         private.multiply_all(grads, factor.to(grads[0].dtype) if isinstance(factor, Tensor) else factor)
     else:

@@ -26,7 +26,7 @@ def load(rig: Rig, path: Path) -> None:
         if key.endswith("optimizer") and now is not None:
             raise RunError(f"{path} was saved with {key} {then}, not {now}. For its weights alone, use load_weights.")
     rig.tree.restore(tree)
-    rig.trained, rig.saver.saved = False, None
+    rig.trained, rig.reached, rig.saver.saved = False, False, None
 
 
 def resume(rig: Rig, stage: job.Settings) -> bool:
@@ -41,8 +41,8 @@ def resume(rig: Rig, stage: job.Settings) -> bool:
     if path is None:
         return False
     tree = _read(rig, path)
-    stages = tree["job"]["stages"]
-    behind = rig.fits < len(stages) - 1 and stages[rig.fits] == stage and stage != stages[-1]
+    ended = world.lead(lambda: job.left_behind(tree["job"], rig.fits, stage))
+    behind = ended is not None
     settings = rig.first_settings
     changes = world.lead(lambda: job.differences(tree["job"], settings, None if behind else stage))
     if changes and not saver.run.accept_changes:
@@ -51,7 +51,9 @@ def resume(rig: Rig, stage: job.Settings) -> bool:
     saver.known, saver.saved = world.lead(saver.folder.newest), None
     if path.name == saver.known and not changes:
         saver.saved = saver.mark()
-    rig.replaying, rig.trained = behind, False
+    rig.replaying, rig.trained, rig.reached = behind, False, False
+    if ended is not None:  # the script may work out its next total from these
+        rig.tree.progress.epoch, rig.tree.progress.step = ended
     return behind
 
 
@@ -67,6 +69,8 @@ def _restore(rig: Rig, tree: dict[str, Any], changes: dict[str, tuple[Any, Any]]
             wanted[name] = [dict(group) for group in phase.optimizer.param_groups]
         if any(key.endswith(("optimizer", "tensors")) for key in changed):
             leave_out.add(f"optimizer:{name}")
+    leave_out |= {"preprocess"} & changes.keys()
+    leave_out |= {f"criterion:{name}" for name in rig.phases if changes.keys() & {"loss", f"{name} loss"}}
     flags = [(p, p.requires_grad) for p in rig.tree.model.parameters()]
     rig.tree.restore(tree, frozenset(leave_out))
     for name, groups in wanted.items():

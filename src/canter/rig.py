@@ -48,14 +48,15 @@ class Rig:
     headings: dict[frozenset[Any], list[Any]] = field(default_factory=dict)  # of the pandas frames seen so far
     fits: int = 0
     trained: bool = False  # this trainer has itself taken a step
+    reached: bool = False  # or has found the run at the end of one of its fits
+    validation: Any = None  # the latest validation data whose contents no checksum covers
     joined: bool = False
     replaying: bool = False  # the last fit was a stage that the run has left behind, so the next loads the save anew
     first_settings: dict[str, Any] = field(default_factory=dict)
 
     def open(self, given: Any, batch_size: int | None, training: bool = False, shuffle: bool = False) -> Source:
         model = self.tree.model
-        dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.get_default_dtype() if dtypes else None
+        dtype = list(map(Scorer.data_dtype, self.scorers.values()))[-1]
         norms = training and any(module.training and modes.is_batch_norm(module) for module in model.modules())
         context = Context(Placement(self.recipe.device, dtype), self.recipe.world, self.seed, training, shuffle, norms)
         source = data.open_source(given, batch_size, context)
@@ -78,7 +79,9 @@ class Rig:
 
     def evaluate(self, source: Source, give_up: Callable[[], Any]) -> Figures | None:
         model, world = self.tree.model, self.recipe.world
-        with state.buffers_kept(model) if world.size > 1 else nullcontext():
+        others = nn.ModuleList(self.others.values())
+        with state.buffers_kept(model) if world.size > 1 else nullcontext(), modes.kept(others):
+            others.eval()
             world.copy_from_leader(list(model.buffers()))  # one model is evaluated: the one that is saved
             return evaluation.evaluate(self.scorers, source, self.recipe, self.eval_tally, self.hooks, give_up)
 

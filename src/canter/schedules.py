@@ -149,6 +149,8 @@ class _OwnSchedule(Schedule):
         if total is None and self.curve.needs_total:
             raise ValueError(f"{type(self.curve).__name__} needs the run's length, which is unknown. Give fit steps=.")
         self.total = total or 0
+        if self.written and self.written != [group["lr"] for group in self.optimizer.param_groups][: len(self.written)]:
+            self.factor = self.curve.factor(progress, self.total)  # the next step uses the rate that was set by hand
         self.after_step(progress)
 
     def after_step(self, progress: Progress) -> None:
@@ -161,7 +163,7 @@ class _OwnSchedule(Schedule):
             if index == len(self.bases):
                 self.bases.append(rate)
             elif rate != self.written[index]:  # set by hand: the curve goes on from there
-                self.bases[index] = rate / (self.factor or 1)
+                self.bases[index] = rate / self.factor if self.factor > 0 else rate
             group["lr"] = factor if isinstance(self.curve, Table) else self.bases[index] * factor
         self.factor, self.written = factor, [group["lr"] for group in groups]
 

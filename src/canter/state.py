@@ -1,6 +1,6 @@
 """The state of modules and optimizers, as branches of the run's one state tree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,13 +22,17 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "to_local")
 
 
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def weights(model: nn.Module) -> dict[str, Any]:
     return {plain_name(key): value for key, value in model.state_dict().items()}
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for two tensors that are one weight under two names."""
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    local = local_part(tensor)
     if local.is_sparse or not local.numel():
         return (id(tensor),)
     return local.data_ptr(), local.device, local.dtype, local.shape, local.stride()
@@ -78,9 +82,14 @@ def _split_like(whole: Tensor, like: Any) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def copy_buffers(model: nn.Module) -> Callable[[], None]:
+def statistics(model: nn.Module) -> list[Tensor]:
+    """The running statistics of its norm layers."""
+    return [b for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var")) and _is_set(b)]
+
+
+def copy_buffers(buffers: Iterable[Tensor]) -> Callable[[], None]:
     """Returns a function that puts the buffers back as they are now."""
-    copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    copies = [(buffer, buffer.clone()) for buffer in buffers if _is_set(buffer)]
 
     def put_back() -> None:
         for buffer, copy in copies:
@@ -91,7 +100,7 @@ def copy_buffers(model: nn.Module) -> Callable[[], None]:
 
 @contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
-    put_back = copy_buffers(model)
+    put_back = copy_buffers(model.buffers())
     try:
         yield
     finally:
@@ -126,13 +135,18 @@ class ModuleState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        modules = {plain_name(path): module for path, module in self.module.named_modules()}
+        buffers = {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
+        device = next((t.device for t in self.module.parameters()), None)
+        for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():
+            path, _, attribute = name.rpartition(".")
+            if name in buffers and _is_set(buffers[name]) and buffers[name].shape == saved.shape:
+                buffers[name].detach().copy_(saved)
+            elif path in modules and (name not in buffers or _is_set(buffers[name])):  # it has grown, or began as None
+                setattr(modules[path], attribute, saved.to(device, copy=True))
         load_weights(self.module, state["weights"])
-        for name, buffer in self._unsaved_buffers().items():
-            if name in state["buffers"] and state["buffers"][name].shape == buffer.shape:
-                buffer.copy_(state["buffers"][name])
         for name, p in self.module.named_parameters():
             p.requires_grad_(state["trained"].get(plain_name(name), p.requires_grad))
-        modules = {plain_name(path): module for path, module in self.module.named_modules()}
         for (path, name), value in (self.original | {(p, n): v for p, n, v in state["numbers"]}).items():
             if path in modules and vars(modules[path]).get(name) != value:
                 setattr(modules[path], name, value)

@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -55,7 +53,7 @@ def differentiate(
         inputs = batch[:-1] if isinstance(batch, (tuple, list)) and len(batch) > 1 else batch
         grads = nested.on_tensors(lambda t: t.grad, inputs)
         seen["input_grads"] = grads[0] if isinstance(grads, (tuple, list)) and len(grads) == 1 else grads
-    return Pass(sums, outcome.summed, {need: nested.on_tensors(Tensor.detach, seen[need]) for need in turn.needs})
+    return Pass(sums, outcome.summed, {need: nested.handed_out(seen[need]) for need in turn.needs})
 
 
 def clip(grads: list[Tensor], limit: float | None, checksum: Callable[[list[Tensor]], Any]) -> Any:
@@ -107,6 +105,7 @@ class Learner:
         self.name, self.scorer, self.optimizer, self.recipe, self.alone = name, scorer, optimizer, recipe, alone
         self.total, self.count = f"total:{name}", f"count:{name}"
         self.needs_closure = optimizers.needs_closure(optimizer)
+        self.takes_closure = self.needs_closure or optimizers.may_want_closure(optimizer)
         self.lost = torch.zeros((), dtype=torch.int64, device=recipe.device)
         self.tuning = Tuning(scorer.model, recipe.device)
 
@@ -183,13 +182,26 @@ class Learner:
             optimizers.step(self.optimizer, unless=~applied)
             return applied
         applied, result.failed = admit(check, result.count, 0)
-        if applied and self.needs_closure:
-            losses = (each.total if each.summed else each.loss for each in chain([result], iter(again, None)))
-            closure: Any = map(partial(torch.tensor, dtype=torch.float64), losses).__next__
-            self.optimizer.step(closure)
+        if applied and self.takes_closure:
+            self.optimizer.step(self._closure(result, again))
         elif applied:
             optimizers.step(self.optimizer)
         return applied
+
+    def _closure(self, first: Result, again: Callable[[], Result]) -> Any:
+        """Its first call is answered from the work in hand, unless the optimizer has changed something by then."""
+
+        def look() -> list[Any]:
+            return [(id(t), private.version(t)) for t in (*self.params(), *self._grads())]
+
+        unused = [look()]
+
+        def closure() -> Tensor:
+            with torch.enable_grad():
+                result = first if unused and unused.pop() == look() else again()
+            return torch.tensor(result.total if result.summed else result.loss, dtype=torch.float64)
+
+        return closure
 
     def _grads(self) -> list[Tensor]:
         return [p.grad for p in state.parameters(self.optimizer) if p.grad is not None]

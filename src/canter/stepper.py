@@ -19,7 +19,7 @@ from canter.interrupts import Halt
 from canter.progress import Progress
 from canter.recipe import Recipe, Stopwatch, Turn
 from canter.schedules import Schedule
-from canter.state import copy_buffers, plain_name
+from canter.state import copy_buffers, plain_name, statistics
 from canter.step import Learner, Result
 
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -52,10 +52,13 @@ class Stepper:
         recipe = self.recipe
         recipe.waits = (
             recipe.device.type == "cpu" or self.skip or recipe.scaler.active or recipe.world.size > 1
-            or any(part.learner.needs_closure for part in self.parts)
+            or any(part.learner.takes_closure for part in self.parts)
         )  # fmt: skip
         self.scheduled = any(part.schedule.each_step for part in self.parts)
         self.streams = {use: seeds.derive(self.seed, use, recipe.world.rank) for use in seeds.Use}
+        # A failed step must not leave its NaN in BatchNorm's statistics, nor a skipped one anything in any buffer.
+        model = self.parts[0].learner.scorer.model
+        self.fragile = list(model.buffers()) if self.skip or recipe.scaler.active else statistics(model) * recipe.waits
         self.followers = [hook.follow for hook in self.hooks.by_call["follow"]]
 
     def run(self, source: Source, most: int) -> None:
@@ -116,9 +119,7 @@ class Stepper:
         for index, part in enumerate(due):
             turn.seed = seeds.derive(turn.seed, index) if index else turn.seed
             seeds.seed_all(turn.seed, self.recipe.device)
-            # A skipped step must not leave its NaN in BatchNorm's statistics.
-            may_skip = self.skip or self.recipe.scaler.active
-            put_back = copy_buffers(part.learner.scorer.model) if may_skip else lambda: None
+            put_back = copy_buffers(self.fragile)
             results.append(part.learner.update(batches, turn))
             if results[-1].failed:
                 put_back()

@@ -13,8 +13,8 @@ from canter.confusion import Confusion
 from canter.criterion import IGNORED
 from canter.distributed.world import World
 from canter.history import Figures
-from canter.metrics import Metric
-from canter.objective import Outcome
+from canter.metrics import Metric, has_one_score
+from canter.objective import Layout, Outcome
 
 Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric; tensors or numbers
 
@@ -80,18 +80,17 @@ class Tally:
                     f"The metric {key!r} needs one tensor as output and one as target. Pick them in an objective: "
                     "canter.Loss(mean, output=..., target=...)."
                 )
-            if metric.classifies and outcome.threshold is not None:
-                output, target = output.reshape(-1) - outcome.threshold, target.reshape(-1)
-            if metric.classifies and outcome.ignored != IGNORED:
-                target = torch.where(target == outcome.ignored, IGNORED, target.long())
-            sums[f"metric:{prefix}{key}"] = metric.sums(output, target)
+            if metric.classifies:
+                sums |= _class_sums(metric, f"{prefix}{key}", output, target, outcome.layout)
+            else:
+                sums[f"metric:{prefix}{key}"] = metric.sums(output, target)
         return sums
 
     def add_outputs(self, output: Any, target: Any, name: str) -> None:
         """Feed the metrics that are not canter's."""
         if output is None or target is None:
             return
-        output, target = nested.on_tensors(Tensor.detach, (output, target))
+        output, target = nested.handed_out((output, target))
         for metric in self.objects.values():
             metric.update(output, criterion.align(output, target))
         for key, function in self.functions.items():
@@ -132,6 +131,7 @@ class Tally:
             if kind == "total" and sums[f"count:{name}"]:
                 figures[name] = float(value / sums[f"count:{name}"])
             elif kind == "metric" and value.any():
+                value = value if sums.get(f"outside:{name}", 1) else sums[f"probable:{name}"]
                 result = self.metrics[name if name in self.metrics else name.split("/", 1)[1]].compute(value)
                 if isinstance(result, Confusion):
                     figures.tables[name] = result
@@ -156,19 +156,42 @@ class Tally:
             metric.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.sums, "objects": {name: metric.metric_state for name, metric in self.objects.items()}}
+        return {"sums": self.sums, "objects": {name: each.metric_state for name, each in self._stateful().items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
         known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
         self.add(known)
-        for name, metric in self.objects.items():
+        for name, metric in self._stateful().items():
             for key, value in state["objects"].get(name, {}).items():
                 setattr(metric, key, value)
 
+    def _stateful(self) -> dict[str, Any]:
+        """A torchmetrics object may be made of others."""
+        for collection in self.objects.values():
+            if isinstance(collection, torch.nn.ModuleDict):
+                collection.values()  # it hands out the states that its members share
+        parts = torch.nn.ModuleList(self.objects.values()).named_modules()
+        return {path: part for path, part in parts if hasattr(part, "add_state")}
+
     def _knows(self, name: str) -> bool:
         return name in self.metrics or name.partition("/")[2] in self.metrics
+
+
+def _class_sums(metric: Metric, name: str, output: Tensor, target: Tensor, layout: Layout) -> Sums:
+    if layout.ignored != IGNORED:
+        target = torch.where(target == layout.ignored, IGNORED, target.long())
+    if layout.binary or has_one_score(output, target):
+        output, target = output.reshape(-1), target.reshape(-1)
+        if layout.threshold is not None:
+            return {f"metric:{name}": metric.sums(output - layout.threshold, target)}
+        # They are probabilities if no output of the whole pass lies outside 0 to 1, and otherwise logits.
+        sums = {f"metric:{name}": metric.sums(output, target), f"probable:{name}": metric.sums(output - 0.5, target)}
+        return sums | {f"outside:{name}": ((output < 0) | (output > 1)).sum()}
+    if not layout.classes_first and target.shape == output.shape[:-1]:  # even if a length equals the classes' number
+        output, target = output.flatten(0, -2), target.flatten()
+    return {f"metric:{name}": metric.sums(output, target)}
 
 
 def _check_is_mean(name: str, function: Any, output: Any, target: Any, whole: float) -> None:

@@ -260,3 +260,21 @@ def test_an_unwritable_cache(tmp_path):
     for name in ["fxgraph", "aotautograd", "locks"]:  # files where it needs folders stop even root
         (tmp_path / name).touch()
     assert python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout.startswith("True")
+
+
+@pytest.mark.parametrize("reads", [lambda t: t.optimizer.param_groups[0]["lr"], lambda t: min(1.0, t.step / 30)])
+def test_a_loss_may_read_the_rate_or_the_step(reads, eager_to_compile):
+    def fit(compile):
+        loss = canter.Objective(lambda m, b: F.cross_entropy(m(b[0]), b[1]) * (1 + reads(fitted)))
+        fitted = trainer(loss=loss, schedule=canter.schedules.WarmupLinear(), compile=compile)
+        fitted.fit(classes(80), epochs=1, batch_size=2)
+        return fitted.model.state_dict()
+
+    torch.testing.assert_close(fit("auto"), fit(False))
+
+
+def test_a_held_view_of_a_parameter_is_refused():
+    model = mlp(Layer(lambda self, x: x @ self.transposed))
+    model[1].transposed = model[3].weight.t()[:, :1].expand(8, 8)
+    with pytest.raises(canter.CompileError, match="computed from a parameter"):
+        trainer(model, compile=True).fit(DATA, epochs=1, batch_size=8)

@@ -55,8 +55,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_gives_the_result_of_clean_tensors(form, tmp_path, compile):
     clean, other = (trainer(metrics={"accuracy": canter.metrics.Accuracy()}, compile=compile) for _ in "ab")
-    clean.fit((X, Y), (X, Y), epochs=2, batch_size=4)
-    other.fit(data := FORMS[form](tmp_path), data, epochs=2, batch_size=4)
+    clean.fit((X, Y), (X, Y), epochs=2, batch_size=4, val_batch_size=5)
+    other.fit(data := FORMS[form](tmp_path), data, epochs=2, batch_size=4, val_batch_size=5)
     assert_same(clean, other)
 
 
@@ -275,3 +275,40 @@ def test_nan_in_the_data_is_pointed_out():
 def test_predict_joins_a_recurrent_state_and_ignores_a_shuffle(size):
     model, x = nn.GRU(4, 3, 2, batch_first=True), torch.randn(22, 5, 4)
     torch.testing.assert_close(canter.Trainer(model).predict(DataLoader(x, size, shuffle=True)), model(x))
+
+
+def test_a_stream_may_reuse_its_buffer():
+    def reusing():
+        buffer = torch.empty(2, 4)
+        return ((buffer.copy_(x), y) for x, y in zip(X.split(2), Y.split(2)))
+
+    one, other = trainer(accumulate=4), trainer(accumulate=4)
+    one.fit(reusing, epochs=1), other.fit((X, Y), epochs=1, batch_size=2, shuffle=False)
+    assert_same(one, other)
+
+
+def test_a_sampler_may_grow_and_give_keys():
+    class Growing:
+        def set_epoch(self, epoch):
+            self.keys = "abcdef"[: 2 + 2 * epoch]
+
+        def __len__(self):
+            return 2 if "keys" not in vars(self) else len(self.keys)
+
+        def __iter__(self):
+            return iter(self.keys)
+
+    rows = {key: torch.tensor(float(at)) for at, key in enumerate("abcdef")}
+    assert torch.cat(batches_of(DataLoader(rows, 2, sampler=Growing()), epochs=2)).tolist() == [0, 1, 0, 1, 2, 3]
+
+
+def test_a_tokenizers_batch_keeps_its_type(compile):
+    from transformers import BatchEncoding
+
+    class Own(Scale):
+        def forward(self, x):
+            return (self.w * x).mean()
+
+    batches = [BatchEncoding({"x": torch.ones(2)})]
+    assert trainer(Own(), None, compile=compile).fit(batches, epochs=1)["train/loss"] == [1]
+    assert trainer(Own(), canter.Objective(lambda m, b: m(b.x))).evaluate(batches) == {"loss": 1}

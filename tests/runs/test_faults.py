@@ -279,3 +279,14 @@ def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
 @pytest.mark.parametrize("options", [["--kills", 25], ["--kills", 4, "--compile"]])
 def test_soak(options):
     assert "the same weights" in python(ROOT / "scripts/soak.py", *options).stdout
+
+
+def test_saving_by_hand_removes_nothing_of_the_users(tmp_path):
+    (tmp_path / "app").mkdir(), (tmp_path / "app/manifest.json").write_text("{}")
+    trainer().save(tmp_path / "save.old"), trainer().save(tmp_path / "save")
+    (tmp_path / "save/tokenizer.json").write_text("{}")
+    before = contents(tmp_path)
+    for name in ("app", "save"):
+        with pytest.raises(canter.RunError, match="no part of a canter save"):
+            trainer().save(tmp_path / name)
+    assert contents(tmp_path) == before and (tmp_path / "save.old").exists()

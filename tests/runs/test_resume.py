@@ -300,7 +300,13 @@ def test_outside_metrics_resume_in_mid_epoch(tmp_path):
         return {
             "metrics": {
                 "f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
-                "auc": torchmetrics.AUROC("multiclass", num_classes=3),
+                "auc": torchmetrics.AUROC("multiclass", num_classes=3) ** 2,
+                "both": torchmetrics.MetricCollection(
+                    [
+                        kind("multiclass", num_classes=3, average="macro")
+                        for kind in (torchmetrics.Precision, torchmetrics.Recall)
+                    ]
+                ),
             }
         }
 
@@ -436,7 +442,7 @@ def format_one(folder, epochs):
     x = torch.arange(80.0).view(20, 4).sin()
     data = (x * 64).round() / 64, torch.arange(20) % 3
     model = mlp(nn.BatchNorm1d(8))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
     fitted = trainer(
         model,
         F.cross_entropy,
@@ -455,3 +461,42 @@ def test_a_format_1_run_opens_whole_and_goes_on(tmp_path):
     resumed, straight = format_one(tmp_path / "run", 3), format_one(None, 3)
     torch.testing.assert_close(figures(resumed.history), figures(straight.history), rtol=1e-3, atol=1e-3)
     assert resumed.history["lr"] == pytest.approx([0.01, 0.01, 0.001])
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_relative_totals_and_a_kill_between_two_fits(between, tmp_path):
+    def script(folder, dies=False):
+        fitted = trainer(run_dir=folder)
+        fitted.fit(DATA, DATA, steps=3, batch_size=4)
+        if not dies:
+            fitted.fit(DATA, DATA, steps=fitted.step + 9, batch_size=4)
+        return fitted
+
+    script(tmp_path, between)
+    for _ in range(2):
+        assert_same(script(tmp_path), script(None))
+
+
+def test_changed_class_weights_are_another_job(tmp_path):
+    simple(tmp_path, loss=nn.CrossEntropyLoss(torch.ones(3)))
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 1, 50]))
+    with pytest.raises(canter.RunError, match="50"):
+        simple(tmp_path, loss=loss, epochs=3)
+    simple(canter.Run(tmp_path, accept_changes=True), loss=loss, epochs=3)
+    assert loss.weight[2] == 50
+
+
+def test_buffers_that_grow_or_start_empty(tmp_path):
+    class Remembers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(1))
+            self.register_buffer("first", None, persistent=False)
+
+        def forward(self, x):
+            self.seen = torch.cat([self.seen, x.detach().mean()[None]])
+            self.first = x.detach().mean(0) if self.first is None else self.first
+            return x + self.seen.mean() + self.first
+
+    simple(tmp_path, model=mlp(Remembers()))
+    assert_same(*(simple(folder, model=mlp(Remembers()), epochs=3) for folder in (tmp_path, None)))

@@ -46,7 +46,7 @@ class Burst:
     def start(self, position: int) -> int:
         """Go to this batch. Returns how many steps can run from there."""
         self.cursor.fill_(position * self.rows)
-        return 1 if self.first else self.cuts.even - position
+        return 1 if self.first or self.model.found.graph.reads_progress else self.cuts.even - position
 
     def refresh(self) -> bool:
         """Take up a schedule's new numbers. False if they call for another graph."""

@@ -25,6 +25,9 @@ _ARITHMETIC = {
 }  # fmt: skip
 
 
+_CHANGING = (".progress.", "param_groups", "last_epoch", "_last_lr")
+
+
 def _stays_arithmetic(scalar: fx.Node) -> bool:
     def accepts(user: fx.Node) -> bool:
         if user.target not in _ARITHMETIC or user.kwargs or len(user.args) > 2:
@@ -65,6 +68,8 @@ class Graph:
                 self.constants += [at] if node.users else []
             elif at not in self.from_batch:
                 self.held.append(at)
+        # A loss may read the step or the rate, which change with no hook in between.
+        self.reads_progress = any(word in name for name in private.traced_names() for word in _CHANGING)
         self.digest = hashlib.sha256(module.code.encode()).hexdigest()[:16]
         self.is_float = {nodes[at] for at in range(len(nodes)) if private.is_float(nodes[at])}
         (results,) = module.graph.output_node().args

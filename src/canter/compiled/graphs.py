@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter import nested, seeds
+from canter import nested, seeds, state
 from canter.compiled import private, programs, shapes
 from canter.compiled.programs import Model
 from canter.compiled.replay import Replay
@@ -41,6 +41,7 @@ class Graphs:
         self.built: dict[Hashable, tuple[private.Program, Replay]] = {}
         self.rule = Update(learner.optimizer, self.recipe.device)
         self.floats, self.totals = Numbers(self.recipe.device), Numbers(self.recipe.device)
+        self.statistics = set(map(id, state.statistics(learner.scorer.model)))
         self.modules = list(learner.scorer.model.modules())
 
     def _captured(self, batch: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -70,9 +71,19 @@ class Graphs:
 
             self.status("compiling")
             self.capture = Capture(self._captured)
+        if self.learner.scorer.sums is None:
+            self.rehearse(batch)
         found, own = self.capture(probe), set(map(id, self.learner.params()))
+        if any(tensor.grad_fn is not None for tensor in found.held):
+            raise CompileError("the model holds a tensor that was computed from a parameter before the step")
         trained = [at for at, tensor in enumerate(found.held) if id(tensor) in own]
-        return Model(found, batch, varying, trained, turn, self.recipe.device, self.learner.name)
+        statistics = [at for at, tensor in enumerate(found.held) if id(tensor) in self.statistics]
+        return Model(found, batch, varying, trained, statistics, turn, self.recipe.device, self.learner.name)
+
+    def rehearse(self, batch: Any) -> None:
+        """An eager forward that leaves no trace."""
+        with state.buffers_kept(self.learner.scorer.model), seeds.borrowed(self.recipe.device):
+            self.learner.score(batch)
 
     def refuse_hidden(self) -> None:
         """Raise on what would make a graph wrong without tripping a guard."""

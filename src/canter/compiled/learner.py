@@ -22,7 +22,6 @@ from canter.errors import CompileError
 from canter.plan import Plan
 from canter.progress import Progress
 from canter.recipe import Turn
-from canter.state import buffers_kept
 from canter.step import Learner, Pass, Result
 
 _OURS = re.compile(r"[/\\](site-packages[/\\](torch|canter)|src[/\\]canter)[/\\]")
@@ -121,8 +120,7 @@ class CompiledLearner(Learner):
         """After a failed step, raise the error that eager PyTorch would have raised, if there is one."""
         for batch in batches if self.plan.compiled and self.lost.is_cpu else ():
             if batch is not None:
-                with buffers_kept(self.scorer.model):
-                    self.score(batch)
+                self.graphs.rehearse(batch)
 
     @contextmanager
     def _or_eager(self, batch: Callable[[], Any] | None) -> Iterator[None]:
@@ -154,6 +152,8 @@ def _cause(error: BaseException) -> str:
         if isinstance(inner, CompileError):
             return str(inner)
         inner = getattr(inner, "inner_exception", None) or inner.__cause__ or inner.__context__
+    if "RecompileLimit" in type(error).__name__:
+        return "the model or loss reads a Python value that keeps changing"
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     places = [line for line in lines if line.startswith('File "') and not _OURS.search(line)]
     named = re.search(r"the function `(\w+)`", str(error))

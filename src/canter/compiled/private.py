@@ -137,7 +137,11 @@ def hidden_hook(modules: list[nn.Module], params: list[Tensor]) -> str | None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or "_orig_mod" in module._modules
+        or module._compiled_call_impl is not None
+    )
 
 
 def memory(tensor: Tensor) -> int:
@@ -226,6 +230,13 @@ def refuse_effects(module: fx.GraphModule) -> None:
             raise CompileError("the model or loss draws from Python's random module")
         if "checkpoint" in str(node.target) and node.op == "call_function":
             raise CompileError("the model recomputes activations to save memory, which one graph would undo")
+
+
+def traced_names() -> list[str]:
+    """In a backend: the path to everything that the traced code read."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return [guard.name for guard in InstructionTranslator.current_tx().output.guards]
 
 
 def _put_back(variable: Any, effects: Any) -> bool:
@@ -384,9 +395,6 @@ class Program:
             try:
                 self.run = inductor(graph, fakes)
             except Exception:
-                import traceback
-
-                traceback.print_exc(limit=-6)  # DBG
                 with spare_cache():
                     self.run = inductor(graph, fakes)
         sizes: Any = [fakes[at].shape[dim] for at, dim in self.varying]

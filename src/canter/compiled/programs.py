@@ -36,6 +36,7 @@ class Model:
     batch: Any
     varying: list[list[int]]  # for each of its tensors, the dimensions whose size may change
     trained: list[int]  # which of the held tensors the optimizer trains
+    statistics: list[int]  # and which are running statistics, which a failed step must leave alone
     turn: Turn
     device: torch.device
     name: str
@@ -100,11 +101,14 @@ def update(
 def whole(
     model: Model, rule: Update, limit: float | None, gather: Callable[[Any, Any], Any], fresh: Any, kept: dict[str, Any]
 ) -> Any:
+    before = [(kept["held"][at], kept["held"][at].clone()) for at in model.statistics]
     done, grads = model.differentiate(gather(fresh, kept), kept["held"], kept["floats"])
     total, count = done.sums[f"total:{model.name}"], done.sums[f"count:{model.name}"]
     applied = update(
         rule, limit, [kept["held"][at] for at in model.trained], grads, total, count, kept, model.checksums
     )
+    for statistic, value in before:
+        statistic.copy_(torch.where(kept["lost"] == 0, statistic, value))
     for key, value in step.only_if(applied, done.sums).items():
         kept["sums"][key].add_(value)
     return {"total": total, "count": count, "seen": done.seen, "used": [grad is not None for grad in grads]}

@@ -148,7 +148,7 @@ class Columns:
 
     @property
     def starts_with_floats(self) -> bool:
-        return "float" in str(self.host[0][:1].dtype)
+        return self.placement.put(self.host[0][:1]).is_floating_point()
 
     def keep_on_device(self) -> None:
         """Move the arrays to a GPU if they take under a quarter of its memory."""

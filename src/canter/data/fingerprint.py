@@ -19,7 +19,9 @@ _BLOCK = 1 << 22
 def _crc(value: Any, crc: int) -> int:
     if isinstance(value, Tensor):
         dense = value.detach().cpu().to_dense().contiguous()
-        return zlib.crc32(dense.reshape(-1).clone().view(torch.uint8).numpy().data, crc)
+        return zlib.crc32(
+            dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data, crc
+        )
     if is_array(value) and (array := np.ascontiguousarray(value)).dtype.kind in "biufc":
         return zlib.crc32(array.tobytes(), crc)
     plain = isinstance(value, (str, bytes, int, float, PurePath))
@@ -54,6 +56,10 @@ def of_dataset(dataset: Any, budget: int) -> str:
     return (
         f"{type(dataset).__name__} of {len(dataset)}, checksum {_of_contents(dataset, len(dataset), budget, 0, 4):08x}"
     )
+
+
+def is_opaque(dataset: Any) -> bool:
+    return not _of_contents(dataset, len(dataset), 1, 0, 4)
 
 
 def _of_contents(value: Any, rows: int, budget: int, crc: int, depth: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Cuts:
 
     index: Tensor
     bounds: np.ndarray
+    keys: list[Any] | None = None  # what the numbers stand for, if a sampler gives other things than row numbers
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -91,8 +93,8 @@ class LoaderOrder(Order):
         self.plain = type(self.batcher) is BatchSampler
         self.length = len(self.batcher)
         if self.plain:
-            self.bounds = _joined(_bounds(len(self.sampler), self.batcher.batch_size, self.batcher.drop_last), context)
-            self.length = len(self.bounds) - 1
+            bounds = _bounds(len(self.sampler), self.batcher.batch_size, self.batcher.drop_last)
+            self.length = len(_joined(bounds, context)) - 1
         kind = type(self.sampler if self.plain else self.batcher).__name__
         self.settings = {"batch_size": self.size, "shuffle": kind, "batches": self.length}  # type: ignore[dict-item]
 
@@ -104,11 +106,16 @@ class LoaderOrder(Order):
                 owner.set_epoch(epoch)
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.loader.generator)  # as a loader does
         if self.plain:
-            cuts = Cuts(torch.from_numpy(np.fromiter(self.sampler, np.int64)), self.bounds)
+            keys = list(self.sampler)
+            bounds = _bounds(len(keys), self.batcher.batch_size, self.batcher.drop_last)
         else:
             batches = [list(batch) for batch in self.batcher]
-            bounds = _joined(np.cumsum([0, *map(len, batches)]), self.context)
-            cuts = Cuts(torch.from_numpy(np.fromiter(chain.from_iterable(batches), np.int64)), bounds)
+            keys, bounds = list(chain.from_iterable(batches)), np.cumsum([0, *map(len, batches)])
+        if len(bounds) < 2:
+            raise ValueError(f"The DataLoader's sampler gave no batch in epoch {epoch + 1}.")
+        numbered = isinstance(keys[0], (Integral, Tensor))
+        index = np.fromiter(keys if numbered else range(len(keys)), np.int64)
+        cuts = Cuts(torch.from_numpy(index), _joined(bounds, self.context), None if numbered else keys)
         if not self.context.training:
             self.restore(self.began_at)
         return cuts

@@ -177,7 +177,11 @@ class Records(Rows):
 
     def _job(self, position: int) -> tuple[int, list[int]]:
         index = self.share(position)
-        return self.seed(position), [] if index is None else index.tolist()
+        return self.seed(position), [] if index is None else self._keys(index)
+
+    def _keys(self, index: Tensor) -> list[Any]:
+        keys = self.cuts.keys
+        return index.tolist() if keys is None else [keys[at] for at in index.tolist()]
 
     def __iter__(self) -> Iterator[tuple[int, list[int]]]:
         """The rest of the epoch, as the workers' sampler."""
@@ -198,11 +202,14 @@ class Records(Rows):
         return nested.apply(self.context.placement.put, batch)
 
     def spare(self) -> Any:
-        return nested.apply(self.context.placement.put, self.loading[0, self.cuts.index[:2].tolist()])
+        return nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])])
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
         self.arriving = None
+
+    def opaque(self) -> Any:
+        return self.loading.dataset if fingerprint.is_opaque(self.loading.dataset) else None
 
     def close(self) -> None:
         self.arriving = self.loader = None

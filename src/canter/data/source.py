@@ -49,6 +49,10 @@ class Source:
         """What tells this data from other data, reading about `budget` bytes of each array."""
         raise NotImplementedError
 
+    def opaque(self) -> Any:
+        """The object that the data comes from, if `describe` cannot see what is in it."""
+        return None
+
     def label_range(self) -> tuple[float, float] | None:
         return None
 

@@ -36,7 +36,8 @@ class Stream(Source):
         while len(shares) < count and not self.over:
             share = self._share(self.held.pop() if self.held else self._next(self.position))
             if share is not _END:
-                shares.append(share)
+                again = count > 1 and not isinstance(self.opened, Sequence)  # a stream may fill one buffer anew
+                shares.append(nested.on_tensors(Tensor.clone, share) if again else share)
                 self.position += 1
             self.over = share is _END
         if not self.over and self.position == self.length and self.context.world.size == 1:
@@ -84,23 +85,16 @@ class Stream(Source):
 
     def _share(self, batch: Any) -> Any:
         world = self.context.world
-        if batch is not _END:
-            self.last = batch
-        if world.size > 1:
-            mark = -1 if batch is _END else 0 if self.own else fingerprint.of_batch(batch)
-            least, greatest = world.extremes(mark)
-            if greatest == -1:
-                return _END
-            if least != greatest and not self.own:
-                self.own, self.own_from = True, self.position + 1
-            batch = (
-                None
-                if batch is _END
-                else batch
-                if self.own
-                else self._slice(nested.apply(self.context.placement.put, batch))
-            )
-        return batch if batch is _END else nested.apply(self.context.placement.put, batch)
+        mark = -1 if batch is _END else 0 if self.own or world.size == 1 else fingerprint.of_batch(batch)
+        least, greatest = world.extremes(mark)
+        if greatest == -1:
+            return _END
+        if least != greatest and not self.own:
+            self.own, self.own_from = True, self.position + 1
+        if batch is _END:
+            return None
+        self.last, batch = batch, nested.apply(self.context.placement.put, batch)
+        return batch if self.own or world.size == 1 else self._slice(batch)
 
     def _slice(self, batch: Any) -> Any:
         rows = nested.rows(batch)
@@ -117,6 +111,9 @@ class Stream(Source):
     def start(self, epoch: int) -> None:
         super().start(epoch)
         self.iterator, self.held, self.own_from = None, [], 0
+
+    def opaque(self) -> Any:
+        return None if isinstance(self.data, Sequence) else getattr(self.data, "dataset", self.data)
 
     def describe(self, budget: int) -> dict[str, Any]:
         data = fingerprint.of_dataset(self.data, budget) if isinstance(self.data, Sequence) else "ready batches"

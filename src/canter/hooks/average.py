@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from canter.hooks.base import Event, Hook
-from canter.state import plain_name
+from canter.state import plain_name, statistics
 
 
 class MovingAverage(Hook):
@@ -26,11 +27,18 @@ class MovingAverage(Hook):
         self.average: dict[str, Tensor] = {}
 
     def on_start(self, trainer: Any, event: Event) -> None:
-        model = trainer.model
-        # Only buffers of running statistics: others may be masks that hold infinities.
-        statistics = [(name, buffer) for name, buffer in model.named_buffers() if "running_" in name]
-        live = {plain_name(name): t.detach() for name, t in [*model.named_parameters(), *statistics]}
-        self.live = {name: tensor for name, tensor in live.items() if tensor.is_floating_point()}
+        self.model = trainer.model
+        self._follow_model()
+
+    def _follow_model(self) -> None:
+        chosen = set(map(id, (*self.model.parameters(), *statistics(self.model))))
+        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        self._lazy = any(is_lazy(tensor) for _, tensor in named)  # such a layer has no weights before its first batch
+        self.live = {
+            plain_name(name): t.detach()
+            for name, t in named
+            if id(t) in chosen and not is_lazy(t) and t.is_floating_point()
+        }
         self.average = {
             name: torch.empty_like(t, dtype=torch.promote_types(t.dtype, torch.float32)).copy_(
                 self.average.get(name, t)
@@ -42,6 +50,8 @@ class MovingAverage(Hook):
         self._blend = get_ema_multi_avg_fn(self.decay)
 
     def follow(self) -> None:
+        if self._lazy:
+            self._follow_model()
         average, live = self._lists
         self._blend(average, [t.to(a.dtype) for a, t in zip(average, live)] if self._narrow else live, None)
 

@@ -77,11 +77,12 @@ class Hooks:
     def __init__(self, hooks: Any, trainer: Any) -> None:
         self.all: list[Hook] = [hooks] if isinstance(hooks, Hook) else list(hooks)
         self.trainer = trainer
+        self.running: set[str] = set()
         for hook in self.all:
             if not isinstance(hook, Hook):
                 raise TypeError(f"Each of hooks must be an instance of a canter.Hook subclass, but one is {hook!r}.")
             check_counts(every=hook.every)
-            for need in [hook.needs] if isinstance(hook.needs, str) else hook.needs:
+            for need in _needs(hook):
                 check_choice("Each of a hook's needs", need, NEEDS)
             if hasattr(hook, "state_dict") and not hasattr(hook, "load_state_dict"):
                 raise TypeError(f"{type(hook).__name__} has state_dict, so it needs load_state_dict too.")
@@ -96,15 +97,21 @@ class Hooks:
         return [hook for hook in self.by_call[call] if step % hook.every == 0]
 
     def needs(self, step: int) -> frozenset[str]:
-        return frozenset(need for h in self.per_step if step % h.every == 0 for need in NEEDS if _asks(h, need))
+        return frozenset(need for h in self.per_step if step % h.every == 0 for need in _needs(h))
 
     def steps_until_due(self, step: int) -> int | None:
         return min((hook.every - step % hook.every for hook in self.per_step), default=None)
 
     def call(self, call: str, hooks: list[Hook] | None = None, **fields: Any) -> None:
         event = Event(**{"step": self.trainer.step, "epoch": self.trainer.epoch} | fields)
-        for hook in self.by_call[call] if hooks is None else hooks:
-            getattr(hook, call)(self.trainer, event)
+        if call in self.running:  # a hook has called `evaluate` from its own on_eval
+            return
+        self.running.add(call)
+        try:
+            for hook in self.by_call[call] if hooks is None else hooks:
+                getattr(hook, call)(self.trainer, event)
+        finally:
+            self.running.remove(call)
 
     def stateful(self) -> dict[str, Any]:
         """Keyed by class, so that adding a hook does not hand another's state to it."""
@@ -116,5 +123,5 @@ class Hooks:
         return found
 
 
-def _asks(hook: Hook, need: str) -> bool:
-    return need == hook.needs if isinstance(hook.needs, str) else need in hook.needs
+def _needs(hook: Hook) -> Collection[str]:
+    return [hook.needs] if isinstance(hook.needs, str) else hook.needs

@@ -38,14 +38,14 @@ def _chart(title: str, figure: Any) -> str:
 
 
 def _curves(runs: list[RunView]) -> str:
-    names = list(dict.fromkeys(name for run in runs for name in curves.panels(run.history)))
+    names = list(dict.fromkeys(name for run in runs for name in run.history.panels()))
     rates = list(dict.fromkeys(name for run in runs for name in run.history if name.startswith("lr")))
     colours = [None] if len(runs) == 1 else [f"C{at}" for at in range(len(runs))]
     charts = []
     for name in names[:_MOST_CHARTS] + rates[:3]:
         figure, (axes,) = curves.new_figure(1)
         for run, colour in zip(runs, colours):
-            curves.draw(axes, run.history, name, colour)
+            curves.draw(axes, run.history.records, name, colour)
         if len(runs) == 1 and len(axes.lines) > 1:
             axes.legend(frameon=False)
         charts.append(_chart(name.replace("lr", "learning rate", 1) if name in rates else name, figure))

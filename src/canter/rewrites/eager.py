@@ -33,11 +33,12 @@ class Cost:
 class _Survey(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.cost = Cost()
+        self.cost, self.foreign = Cost(), False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.cost.calls += 1
+        self.foreign |= func.namespace not in ("aten", "canter", "profiler")  # an extension may assume a layout
         if func in (aten.mm.default, aten.addmm.default):
             self.cost.kernels |= products.suits(args[-2], args[-1], _LARGE)
         elif func is aten.bernoulli_.float:
@@ -130,6 +131,8 @@ class Tuning:
                 mode.__exit__(kind, *error)
         if survey is not None and layouts is not None and kind is None:
             self.cost = survey.cost
-            self.cost.layouts = layouts.convolves and layouts.safe() and self.device.type == "cpu"
+            self.cost.layouts = (
+                layouts.convolves and layouts.safe() and not survey.foreign and self.device.type == "cpu"
+            )
             self.surveyed(self.cost)
         self.watchers = None, None

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from canter.data import fingerprint
 from canter.errors import RunError
 from canter.state import plain_name
 
@@ -24,7 +25,7 @@ def label(value: Any) -> Any:
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, Tensor):
-        return label(value.detach().flatten()[:8].tolist())
+        return label(value.tolist()) if value.numel() <= 16 else f"checksum {fingerprint.of_batch(value):08x}"
     if isinstance(value, Real):
         number = float(value)
         return int(number) if number.is_integer() else number if math.isfinite(number) else str(number)
@@ -35,13 +36,16 @@ def label(value: Any) -> Any:
     if isinstance(value, partial):
         return _call(label(value.func), value.keywords)
     if isinstance(value, nn.Module):
-        settings = {
-            k: v for k, v in vars(value).items() if isinstance(v, (Real, str)) and k[0] != "_" and k != "training"
-        }
-        return _call(type(value).__name__.removeprefix("FSDP"), settings)
+        return _of_module(value, dict(value.named_buffers()))
     if dataclasses.is_dataclass(value):
         return _call(type(value).__name__, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
     return getattr(value, "__name__", type(value).__name__)
+
+
+def _of_module(value: nn.Module, more: dict[str, Any]) -> str:
+    plain = {key: item for key, item in vars(value).items() if isinstance(item, (Real, str)) and key != "training"}
+    settings = {key: item for key, item in plain.items() if key[0] != "_"} | dict(list(more.items())[:8])
+    return _call(type(value).__name__.removeprefix("FSDP"), settings)
 
 
 def _call(name: str, settings: dict[str, Any]) -> str:
@@ -55,7 +59,7 @@ def of_model(model: nn.Module) -> Settings:
             own = [(name, p) for name, p in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(p)]
             sizes = "".join(f" {name} {list(p.shape)}{'' if p.requires_grad else ' frozen'}" for name, p in own)
             layout = re.sub(r" at 0x\w+", "", module.extra_repr())
-            text = f"{type(module).__name__.removeprefix('FSDP')}({layout})" if layout else label(module)
+            text = f"{type(module).__name__.removeprefix('FSDP')}({layout})" if layout else _of_module(module, {})
             settings[f"model.{plain_name(path)}".rstrip(".")] = text + sizes
     return settings | {"model.dtype": sorted({str(p.dtype) for p in model.parameters()})}
 
@@ -73,7 +77,11 @@ def of_schedule(schedule: Any, key: str) -> Settings:
     inner = getattr(schedule, "scheduler", schedule)
     if not hasattr(inner, "state_dict"):
         return {key: label(inner)}
-    state = {name: value for name, value in inner.state_dict().items() if name[0] != "_" or name == "_milestones"}
+    state = {
+        name: value
+        for name, value in inner.state_dict().items()
+        if name[0] != "_" or name in ("_milestones", "_schedulers")
+    }
     state["per"] = getattr(schedule, "when", None)
     return {key: type(inner).__name__} | {f"{key}.{name}": label(value) for name, value in state.items()}
 
@@ -85,14 +93,25 @@ class Job:
         self.describe = describe
         self.settings: Settings = {}
         self.stages: list[Settings] = []
+        self.starts: list[list[int]] = []  # for each stage: which of its trainer's fits it was, and the epoch and step
 
     def state_dict(self) -> dict[str, Any]:
         now = self.describe()
         first = self.settings or now
-        return {"settings": first, "since": {k: v for k, v in now.items() if first.get(k) != v}, "stages": self.stages}
+        since = {key: value for key, value in now.items() if first.get(key) != value}
+        return {"settings": first, "since": since, "stages": self.stages, "starts": self.starts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.settings, self.stages = state["settings"], state["stages"]
+        self.settings, self.stages, self.starts = state["settings"], state["stages"], state["starts"]
+
+
+def left_behind(saved: dict[str, Any], call: int, stage: Settings) -> list[int] | None:
+    """The epoch and step at which the script went on from this `fit` to its next, if it has."""
+    starts = saved["starts"]
+    for then, start, following in reversed(list(zip(saved["stages"], starts, starts[1:]))):
+        if then == stage and [start[0], following[0]] == [call, call + 1]:
+            return following[1:]
+    return None
 
 
 def differences(saved: dict[str, Any], settings: Settings, stage: Settings | None) -> dict[str, tuple[Any, Any]]:

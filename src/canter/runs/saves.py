@@ -34,8 +34,8 @@ def write(path: Path, tree: dict[str, Any], world: World) -> None:
     beside = path.with_name(f".{path.name}.tmp")
 
     def begin() -> None:
-        if path.exists() and not (path / MANIFEST).is_file() and not (path.is_dir() and not any(path.iterdir())):
-            raise RunError(f"{path} exists and is not a canter save, so it is not replaced. Choose another path.")
+        if path.exists() and (stranger := _stranger(path)):
+            raise RunError(f"{stranger} is no part of a canter save, so {path} is not replaced. Choose another path.")
         shutil.rmtree(beside, ignore_errors=True)
         beside.mkdir(parents=True)
 
@@ -73,9 +73,19 @@ def write(path: Path, tree: dict[str, Any], world: World) -> None:
             shutil.rmtree(beside, ignore_errors=True)
 
 
+def _stranger(path: Path) -> Path | None:
+    """A file at or under `path` that canter did not write."""
+    try:
+        own = {MANIFEST, *layout.read_marked(path / MANIFEST).get("files", ())}
+    except RunError:
+        own = set()
+    files = (file for file in path.rglob("*") if not file.is_dir())
+    return next((f for f in files if f.relative_to(path).as_posix() not in own), None) if path.is_dir() else path
+
+
 def _former(path: Path) -> Path:
     """Where a save waits while a new one takes its name: no system renames a folder over another."""
-    return path.with_name(f"{path.name}.old")
+    return path.with_name(f".{path.name}.canter-old")
 
 
 def _move_in(beside: Path, path: Path) -> None:
@@ -89,7 +99,7 @@ def _move_in(beside: Path, path: Path) -> None:
 
 def remove(path: Path) -> None:
     """Take a save's name away first, so that a half-removed one is never mistaken for a damaged one."""
-    if (path / MANIFEST).exists():
+    if path.exists():
         doomed = path.with_name(f".{path.name}.tmp")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))

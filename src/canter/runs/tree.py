@@ -17,7 +17,7 @@ from canter.modes import Modes
 from canter.plan import Plan
 from canter.progress import Progress
 from canter.runs.job import Job
-from canter.state import ModuleState, is_sharded
+from canter.state import ModuleState, local_part, statistics
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Tree:
     def _refuse_non_finite(self) -> None:
         """Finite gradients can still carry a weight past the largest float."""
         params = [p for p in self.model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-        local = [p.detach().to_local() if is_sharded(p) else p.detach() for p in params]  # type: ignore[attr-defined]
+        local = [local_part(t.detach()) for t in (*params, *statistics(self.model))]
         suspect = not abs(optimizers.checksum(local)) < torch.inf
         if self.world.greatest(suspect and not all(p.isfinite().all() for p in local))[0]:
             raise NonFiniteError(f"A weight is not finite after step {self.progress.step}, so nothing was saved.")

@@ -54,9 +54,6 @@ class Layout:
     threshold: float | None = None
 
 
-_UNKNOWN = Layout()
-
-
 @dataclass
 class Outcome:
     """One batch's loss: a mean over `weight` things or, if `summed`, a sum over them."""
@@ -67,7 +64,7 @@ class Outcome:
     target: Any = None
     logs: Mapping[str, Any] = field(default_factory=dict)
     summed: bool = False
-    layout: Layout = _UNKNOWN
+    layout: Layout | None = None
 
 
 class Scorer:

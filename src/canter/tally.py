@@ -81,7 +81,7 @@ class Tally:
                     "canter.Loss(mean, output=..., target=...)."
                 )
             if metric.classifies:
-                sums |= _class_sums(metric, f"{prefix}{key}", output, target, outcome.layout)
+                sums |= _class_sums(metric, f"{prefix}{key}", output, target, outcome.layout or Layout())
             else:
                 sums[f"metric:{prefix}{key}"] = metric.sums(output, target)
         return sums

@@ -162,6 +162,7 @@ def canter(workload, data, device, dtype, **options):
     from canter import Trainer
 
     model, optimizer = workload.start()
+    options = ({"compile": True} if device == "cuda" else {}) | options  # "auto" stays eager there
     trainer = Trainer(
         model, F.cross_entropy, optimizer, device=device, precision="bf16" if dtype else "fp32", **options
     )

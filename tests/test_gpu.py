@@ -53,7 +53,7 @@ def test_equal_to_the_plain_loop(case, compile):
 
 
 @pytest.mark.parametrize("source", ["arrays", "loader"])
-def test_a_step_replays_as_one_graph_and_never_waits(source, compile, monkeypatch):
+def test_a_step_replays_as_one_graph_and_never_waits(source, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(1) or replay(self))
     x, y = classes(1600)
@@ -64,7 +64,7 @@ def test_a_step_replays_as_one_graph_and_never_waits(source, compile, monkeypatc
         optimizer=adam(model),
         schedule=canter.schedules.OneCycle(),
         metrics={"c": canter.metrics.ConfusionMatrix()},
-        compile=compile,
+        compile=True,
     )
     records = fitted.iterate(data, epochs=2)
     next(records), replays.clear()
@@ -75,7 +75,7 @@ def test_a_step_replays_as_one_graph_and_never_waits(source, compile, monkeypatc
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert len(waits) < 30, [str(wait) for wait in waits[:5]]
-    assert len(replays) >= 198 * compile
+    assert len(replays) >= 198
 
 
 def test_resuming_gives_the_same_bits(tmp_path, compile):

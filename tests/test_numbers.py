@@ -124,7 +124,7 @@ def test_low_precision_stays_near_fp32(precision, compile):
         lambda o, t: ((o - t) ** 2).mean(),
         lambda o, t: (t.float() - o).abs().mean(),
         lambda o, t: ((o[:, 0] - t) ** 2).mean(),
-        lambda o, t: (t[:, None] == t).float().sum(1).mean() + 0 * o.mean(),
+        lambda o, t: (t[:, None] == t).float().diagonal().mean() + 0 * o.mean(),
     ],
 )
 def test_column_outputs_pair_with_flat_targets(loss, compile):

@@ -85,12 +85,17 @@ def declared_sum(criterion: Any) -> bool | None:
 
 @torch.no_grad()
 def found_to_sum(criterion: Any, output: Any, target: Any, loss: Tensor) -> bool | None:
-    """Whether the loss doubles when the batch does. None if this batch cannot tell."""
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not 0 < abs(float(loss)) < math.inf:
+    """Whether each copy of the batch adds the loss again. None if this batch cannot tell."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not 0 < abs(once := float(loss)) < math.inf:
         return None
-    twice = nested.on_tensors(lambda tensor: torch.cat([tensor, tensor]) if tensor.dim() else tensor, (output, target))
+
+    def over(copies: int) -> float:
+        repeated = nested.on_tensors(lambda t: torch.cat([t] * copies) if t.dim() else t, (output, target))
+        return float(call(criterion, *repeated)[0])
+
     try:
-        return float(call(criterion, *twice)[0]) / float(loss) > 1.5
+        added = over(2) - once
+        return added / once > 0.5 and math.isclose(over(3) - once, 2 * added, rel_tol=0.05)  # a contrastive loss bends
     except Exception:  # it takes only the batches that the model makes
         return False
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from canter.compiled import private
 from canter.rules import RULES
-from canter.state import is_sharded, local_part, steps_to_host
+from canter.state import is_sharded, local_part, parameters, steps_to_host
 
 _FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg"}
 
@@ -83,8 +83,9 @@ def _can_fuse(optimizer: Optimizer) -> bool:
 
 
 def step(optimizer: Optimizer, unless: Tensor | None = None) -> None:
-    """`optimizer.step()`, fused if the user left that open. A fused step on a GPU is void where `unless` is true."""
-    if private.is_observed(optimizer) or not _can_fuse(optimizer):
+    """`optimizer.step()`, fused if the user left that open. On a GPU, only to be void where `unless` is true."""
+    plain = unless is None and not parameters(optimizer)[0].is_cpu
+    if plain or private.is_observed(optimizer) or not _can_fuse(optimizer):
         optimizer.step()
     else:
         private.fused_step(optimizer, None if unless is None else unless.float())

@@ -21,9 +21,9 @@ class Plan:
     def choose(self, compiled: bool, reason: str, settled: bool = True) -> None:
         self.compiled, self.reason, self.settled = compiled, reason, settled
 
-    def consider(self, costs: list[Cost], steps: int | None, accumulate: int, device: torch.device) -> float:
+    def consider(self, costs: list[Cost], steps: int | None, accumulate: int) -> float:
         """Compile if `steps` (None: without end) save more time than compiling takes. Returns the steps that would."""
-        saved = sum(_saving(cost, device) for cost in costs) * accumulate
+        saved = sum(_saving(cost) for cost in costs) * accumulate
         needed = sum(_compile_seconds(cost) for cost in costs) / saved
         if steps is None or steps >= needed:
             length = "a run without a set end" if steps is None else f"a run of {steps:,} steps"
@@ -41,10 +41,8 @@ class Plan:
 
 
 # The constants are fitted to the benchmark's workloads, and err towards staying eager.
-def _saving(cost: Cost, device: torch.device) -> float:
+def _saving(cost: Cost) -> float:
     """Seconds a step: compiling removes the cost of each call, and about half of the traffic to memory."""
-    if device.type == "cuda":
-        return 150e-6 + cost.calls * 8e-6 + cost.bytes / 4e12
     return 60e-6 + cost.calls * 2.5e-6 + cost.bytes / (12e9 * torch.get_num_threads())
 
 

@@ -23,6 +23,8 @@ class Planner:
             )
             if rig.compile is False:
                 plan.choose(False, "Eager, because compile=False.")
+            elif rig.compile == "auto" and rig.recipe.device.type == "cuda":
+                plan.choose(False, "Eager, because the compiled step is untested on a GPU. compile=True tries it.")
             elif rig.compile is True:
                 plan.choose(True, "Compiled, because compile=True." + self._remark())
         for name, learner in rig.learners.items():
@@ -40,7 +42,7 @@ class Planner:
             return
         # A stream of unknown length is taken to go on for as long again as it has so far.
         steps = self.total if self.total is not None or self.endless else step
-        needed = self.plan.consider(costs, steps, self.rig.recipe.accumulate, self.rig.recipe.device)
+        needed = self.plan.consider(costs, steps, self.rig.recipe.accumulate)
         self.next_look = needed if self.total is None else float("inf")
         if self.plan.compiled:
             self.plan.reason += self._remark()

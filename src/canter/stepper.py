@@ -50,8 +50,9 @@ class Stepper:
 
     def __post_init__(self) -> None:
         recipe = self.recipe
+        # Running ahead of a GPU is part of the compiled path there, which only compile=True picks.
         recipe.waits = (
-            recipe.device.type == "cpu" or self.skip or recipe.scaler.active or recipe.world.size > 1
+            recipe.device.type == "cpu" or not self.parts[0].learner.strict or self.skip or recipe.scaler.active or recipe.world.size > 1
             or any(part.learner.takes_closure for part in self.parts)
         )  # fmt: skip
         self.scheduled = any(part.schedule.each_step for part in self.parts)

@@ -278,3 +278,23 @@ def test_a_held_view_of_a_parameter_is_refused():
     model[1].transposed = model[3].weight.t()[:, :1].expand(8, 8)
     with pytest.raises(canter.CompileError, match="computed from a parameter"):
         trainer(model, compile=True).fit(DATA, epochs=1, batch_size=8)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}])
+def test_a_host_that_does_not_wait_still_finds_the_failed_step(options):
+    """As on a GPU: each step's fate stays a tensor, and is read only now and then."""
+
+    def run_ahead(t, e):
+        t._rig.recipe.waits = False
+
+    x, y = classes(22)
+    fitted = trainer(hooks=[hook(on_start=run_ahead)], clip=1.0, compile=True, **options)
+    calm = trainer(clip=1.0, compile=True, **options)
+    for each in (fitted, calm):
+        each.fit(list(zip(x.split(4), y.split(4))), epochs=2)
+    torch.testing.assert_close(fitted.model.state_dict(), calm.model.state_dict())
+    assert fitted.history["train/loss"] == pytest.approx(calm.history["train/loss"])
+    x[9], failing = torch.nan, fitted.step + (2 if options else 3)
+    with pytest.raises(canter.NonFiniteError, match=f"step {failing}"):
+        fitted.fit(list(zip(x.split(4), y.split(4))), epochs=3)
+    assert all(p.isfinite().all() for p in fitted.model.parameters())

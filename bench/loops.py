@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import warnings
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -172,7 +173,12 @@ def canter(workload, data, device, dtype, **options):
         with contextlib.redirect_stdout(_Terminal()):
             return next(records)["train/loss"]
 
+    def leave():
+        with contextlib.redirect_stdout(_Terminal()):
+            records.close()
+
     epoch.trainer = trainer
+    weakref.finalize(epoch, leave)
     return epoch
 
 

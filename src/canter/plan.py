@@ -47,4 +47,4 @@ def _saving(cost: Cost) -> float:
 
 
 def _compile_seconds(cost: Cost) -> float:
-    return 10 + 0.04 * cost.calls
+    return 11 + 0.08 * cost.calls

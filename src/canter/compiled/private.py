@@ -1,5 +1,6 @@
 """All that canter uses of PyTorch's private interface. The compiler is imported only when it is called for."""
 
+import gc
 import logging
 import sys
 import tempfile
@@ -207,7 +208,7 @@ class Guarded:
         try:
             if (result := self.known(*args)) is not None:
                 return result
-            with ExitStack() as stack:
+            with ExitStack() as stack, quietly():
                 for config, values in self.settings:
                     stack.enter_context(config.patch(values))
                 return self.call(*args)
@@ -274,14 +275,17 @@ def own_error(error: BaseException) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The compiler logs its failures at length. canter reports them itself, in the plan."""
-    before = logging.root.manager.disable
+    """The compiler logs its failures at length, where canter has the plan. And it makes many objects that all live."""
+    before, collecting = logging.root.manager.disable, gc.isenabled()
     logging.disable(logging.ERROR)
+    gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(before)
+        if collecting:
+            gc.enable()
 
 
 # Inductor
@@ -314,7 +318,7 @@ def computed_once(tensor: Tensor) -> Tensor:
 
 
 def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.compile_fx import compile_fx
 
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
@@ -323,21 +327,28 @@ def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
         settings["cpp.threads"] = 1
     if len(calls) > _SHORT or any(word in str(node.target) for node in calls for word in _LAYERS):
         return compile_fx(graph, list(inputs), config_patches=settings)  # type: ignore[return-value]
-    built = []
-
-    def build(inner: fx.GraphModule, examples: Any, **options: Any) -> Any:
-        kernel = compile_fx_inner(inner, examples, **options)
-        sizes = [len(g.graph.output_node().args[0]) for g in (graph, inner)]  # type: ignore[arg-type]
-        if len(examples) == len(inputs) and sizes[0] == sizes[1] and all(t.is_cpu for t in inputs):
-            built.append(kernel)
-        return kernel
-
     # In a short graph, AOTAutograd's wrappers and the checks of layouts take up to a fifth of the time. Inputs are
     # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        wrapped: Any = compile_fx(graph, list(inputs), build, config_patches=settings | {"size_asserts": False})
-    call = built[0].current_callable if built else None  # type: ignore[attr-defined]
-    return wrapped if call is None else lambda *tensors: call(list(tensors))
+    wrapped: Any = compile_fx(graph, list(inputs), config_patches=settings | {"size_asserts": False})
+    kernel, outputs = _wrapped_kernel(wrapped), graph.graph.output_node().args[0]
+    apart = len(set(map(memory, inputs))) == len(inputs) and all(tensor.is_cpu for tensor in inputs)
+    if kernel is None or not apart or len(kernel.output_strides) != len(outputs):  # type: ignore[arg-type]
+        return wrapped
+    call = kernel.current_callable
+    return lambda *tensors: call(list(tensors))
+
+
+def _wrapped_kernel(wrapper: Any) -> Any:
+    """Inductor's own callable, which each wrapper holds in a closure or an attribute."""
+    level = [wrapper]
+    for _ in range(10):
+        for thing in level:
+            if type(thing).__name__ == "CompiledFxGraph":
+                return thing
+        cells = [cell for thing in level for cell in getattr(thing, "__closure__", None) or ()]
+        held = gc.get_referents(*cells) + [getattr(thing, "compiled_fn", None) for thing in level]
+        level = list({id(thing): thing for thing in held if callable(thing) and not isinstance(thing, type)}.values())
+    return None
 
 
 @contextmanager

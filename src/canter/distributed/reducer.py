@@ -52,8 +52,8 @@ class Reducer:
         numbers = torch.tensor([*map(float, counts), *used], dtype=torch.float64, device=self.world.device)
         wide = any(p.dtype == torch.float64 for p in self.small)
         flat = torch.cat([*(_dense(p).reshape(-1) for p in self.small), numbers if wide else numbers.float()])
+        flat = self.world.add_up(flat)
         with self.world.talking():
-            dist.all_reduce(flat)
             for work in self.sent:
                 work.wait()
         self.ready, self.sent = set(), []

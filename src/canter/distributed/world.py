@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from canter.errors import PeerError
 
 T = TypeVar("T")
+_LITTLE = 1 << 21  # bytes
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,24 @@ class World:
                 "Start the job again to resume from its last save."
             ) from error
 
+    def _everyones(self, flat: Tensor) -> Tensor:
+        """A row for each process, in one round of messages. For little data that beats a ring's several rounds."""
+        rows = flat.new_empty(self.size, len(flat))
+        with self.talking():
+            dist.all_to_all_single(rows, flat.expand_as(rows).contiguous())
+        return rows
+
+    def add_up(self, flat: Tensor) -> Tensor:
+        if flat.is_cpu and flat.nbytes * self.size <= _LITTLE:
+            return reduce(torch.add, self._everyones(flat))  # in one order, so that all processes round alike
+        with self.talking():
+            dist.all_reduce(flat)
+        return flat
+
     def greatest(self, *values: int) -> list[int]:
         if self.size == 1:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
-        with self.talking():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        return self._everyones(torch.tensor(values, dtype=torch.int64, device=self.device)).amax(0).tolist()
 
     def extremes(self, value: int) -> tuple[int, int]:
         negated, greatest = self.greatest(-value, value)

@@ -142,11 +142,13 @@ def accelerate(workload, data, device, dtype):
     return epoch
 
 
-def keras(workload, data, device, dtype, steps_per_execution=32):
+def keras(workload, data, device, dtype):
     os.environ["KERAS_BACKEND"] = "jax"
     from bench.keras_models import build
 
-    model = build(workload, min(steps_per_execution, workload.steps), dtype)
+    # Inside XLA's loop over several steps, convolutions on a CPU run some twenty times slower.
+    convolves = any(isinstance(layer, (torch.nn.Conv1d, torch.nn.Conv2d)) for layer in workload.build().modules())
+    model = build(workload, 1 if convolves and device == "cpu" else min(32, workload.steps), dtype)
     x, y = data[0].permute(0, 2, 3, 1).numpy(), data[1].int().numpy()
     return lambda: model.fit(x, y, batch_size=workload.batch, verbose=0).history["loss"][-1]
 

@@ -1,7 +1,7 @@
 """Calls a criterion on targets as users hold them, and learns what count its result is a mean over.
 
 A criterion may be any callable, so the call is watched: whichever torch loss function it reaches shows
-its reduction, class weights and ignored label.
+its class weights and ignored label. Whether it sums over the batch shows in what it gives for copies of one.
 """
 
 import math
@@ -165,7 +165,7 @@ def _by_class(
             target = target.squeeze(1)
         if target.is_floating_point():
             target = torch.where(target == target.round(), target, classes)  # 1.5 is no label: let it fail below
-        target = target.long()
+        target = target if target.dtype == torch.int64 else target.long()
         count = target.numel() if all_count else _count(target, ignored, options.get("weight"))
     try:
         return func(output, target, **options), count

@@ -93,7 +93,8 @@ def settle(fit: Fit) -> Record | None:
     """Do what is due after a step: validation and its record, then the end of the epoch."""
     progress, source = fit.progress, fit.source
     epoch_over, record = source.over, None
-    if fit.recorder.behind and (progress.step % fit.validate_every == 0 if fit.validate_every else epoch_over):
+    due = progress.window.steps and progress.step % fit.validate_every == 0 if fit.validate_every else epoch_over
+    if due and fit.recorder.behind:
         record = fit.recorder.measure(epoch_over=epoch_over)
         if record is None:  # a signal cut the validation short: it stays owed, and the resumed run does it
             return None

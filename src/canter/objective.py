@@ -44,7 +44,7 @@ class Phase:
         check_counts(every=self.every)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """What a criterion showed of how to read the output as classes."""
 
@@ -143,6 +143,8 @@ class Scorer:
             error.add_note("Whole numbers may be indices, so they are not cast. Try preprocess=lambda x: x.float().")
 
     def _spread(self, inputs: Any) -> Any:
+        if type(inputs) is tuple and len(inputs) == 1 and isinstance(inputs[0], Tensor):
+            return self.model(inputs[0])
         if isinstance(inputs, (tuple, list)):
             return (
                 self.model(**inputs[0]) if len(inputs) == 1 and isinstance(inputs[0], Mapping) else self.model(*inputs)

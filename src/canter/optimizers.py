@@ -65,19 +65,21 @@ def multiply(grads: list[Any], factor: Any) -> None:
 def _can_fuse(optimizer: Optimizer) -> bool:
     """torch's fused kernels walk memory in step, so each parameter, gradient and buffer must be laid out alike."""
     key = _FUSED_STATE.get(type(optimizer))
-    if key is None:
+    dtype = parameters(optimizer)[0].dtype
+    if key is None or dtype not in (torch.float32, torch.float64):
         return False
     for group in optimizer.param_groups:
         chosen = group["foreach"] is not None or group["fused"] is False or group["differentiable"]
         if chosen or group.get("capturable") or isinstance(group["lr"], Tensor):
             return False
+        stateless = not group.get("momentum", True)
         for p in group["params"]:
             if (grad := p.grad) is None:
                 continue
-            if type(grad) is not Tensor or p.dtype not in (torch.float32, torch.float64) or grad.is_sparse:
+            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or p.stride() != grad.stride():
                 return False
-            buffer = optimizer.state.get(p, {}).get(key) if group.get("momentum", True) else p
-            if buffer is None or not p.stride() == grad.stride() == buffer.stride():
+            buffer = None if stateless else optimizer.state.get(p, {}).get(key)
+            if not stateless and (buffer is None or buffer.stride() != p.stride()):
                 return False
     return True
 

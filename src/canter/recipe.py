@@ -136,6 +136,8 @@ class Turn:
 
     def collect(self, seen: list[dict[str, Any]], name: str) -> dict[str, Any]:
         """What was seen of a step's batches, end to end."""
+        if not self.needs:
+            return {}
         self.outputs += [(part["output"], part["target"], name) for part in seen if {"output", "target"} <= self.needs]
         if len(seen) == 1:
             return seen[0]

@@ -51,10 +51,10 @@ class Stepper:
     def __post_init__(self) -> None:
         recipe = self.recipe
         # Running ahead of a GPU is part of the compiled path there, which only compile=True picks.
-        recipe.waits = (
-            recipe.device.type == "cpu" or not self.parts[0].learner.strict or self.skip or recipe.scaler.active or recipe.world.size > 1
-            or any(part.learner.takes_closure for part in self.parts)
-        )  # fmt: skip
+        ahead = recipe.device.type == "cuda" and all(
+            p.learner.strict and not p.learner.takes_closure for p in self.parts
+        )
+        recipe.waits = not ahead or self.skip or recipe.scaler.active or recipe.world.size > 1
         self.scheduled = any(part.schedule.each_step for part in self.parts)
         self.streams = {use: seeds.derive(self.seed, use, recipe.world.rank) for use in seeds.Use}
         # A failed step must not leave its NaN in BatchNorm's statistics, nor a skipped one anything in any buffer.

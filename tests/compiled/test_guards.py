@@ -239,7 +239,7 @@ SCRIPT = """
 import support, canter.plan
 canter.plan._compile_seconds = lambda cost: 0
 fitted = support.against_plain(support.mlp(), support.classes(), 8)
-print(fitted.plan.compiled, fitted.plan.reason)
+print(fitted.plan.compiled, fitted.plan.reason, [p.tolist() for p in fitted.model.parameters()])
 """
 
 
@@ -248,12 +248,14 @@ def test_no_compiler(tmp_path):
     assert output.startswith("False") and "compiler" in output
 
 
-def test_a_damaged_cache(tmp_path):
-    assert python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout.startswith("True")
+def test_a_cold_warm_or_damaged_cache_gives_the_same_bits(tmp_path):
+    cold, warm = (python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout for _ in "ab")
     for path in tmp_path.rglob("*"):
         if path.is_file():
             path.write_bytes(b"damaged")
-    assert python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout.startswith("True")
+    assert (
+        cold.startswith("True") and cold == warm == python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout
+    )
 
 
 def test_an_unwritable_cache(tmp_path):

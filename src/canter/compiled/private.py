@@ -86,30 +86,35 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def _fused_adam(group: dict[str, Any], params: list[Tensor], states: list[Any], unless: Tensor | None) -> None:
+    for state in states if not params[0].is_cpu else ():
+        state["step"] = state["step"].to(params[0].device)
+    keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+    lists = [[state[key] for state in states if key in state] for key in keys]
+    torch._foreach_add_(lists[3], 1)
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    beta1, beta2 = map(float, group["betas"])
+    with torch.no_grad():
+        kernel(params, [p.grad for p in params], *lists, beta1=beta1, beta2=beta2, found_inf=unless, **settings)
+    if unless is not None:
+        torch._foreach_sub_(lists[3], [unless] * len(params))
+
+
 def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
     """The kernel that SGD, Adam or AdamW calls with `fused=True`, without the Python around it."""
     for group in optimizer.param_groups:
-        settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
-        for dtype in (torch.float32, torch.float64):
-            if not (params := [p for p in group["params"] if p.grad is not None and p.dtype == dtype]):
-                continue
-            grads, states = [p.grad for p in params], [optimizer.state.get(p, {}) for p in params]
-            with torch.no_grad():
-                if "momentum" in group:
-                    buffers = [state["momentum_buffer"] for state in states] if group["momentum"] else []
-                    settings |= {key: group[key] for key in ("momentum", "dampening", "nesterov")}
-                    torch._fused_sgd_(params, grads, buffers, is_first_step=False, found_inf=unless, **settings)
-                    continue
-                for state in states if not params[0].is_cpu else ():
-                    state["step"] = state["step"].to(params[0].device)
-                keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-                lists = [[state[key] for state in states if key in state] for key in keys]
-                torch._foreach_add_(lists[3], 1)
-                settings |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1]), "eps": group["eps"]}
-                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                kernel(params, grads, *lists, amsgrad=group["amsgrad"], found_inf=unless, **settings)
-                if unless is not None:
-                    torch._foreach_sub_(lists[3], [unless] * len(params))
+        params = [p for p in group["params"] if p.grad is not None]
+        if params and "betas" in group:
+            _fused_adam(group, params, [optimizer.state[p] for p in params], unless)
+        elif params:
+            buffers = [optimizer.state[p]["momentum_buffer"] for p in params] if group["momentum"] else []
+            with torch.set_grad_enabled(False):
+                torch._fused_sgd_(
+                    params, [p.grad for p in params], buffers, lr=group["lr"], weight_decay=group["weight_decay"],
+                    momentum=group["momentum"], dampening=group["dampening"], nesterov=group["nesterov"],
+                    maximize=group["maximize"], is_first_step=False, found_inf=unless,
+                )  # fmt: skip
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 

@@ -16,7 +16,7 @@ from canter.rewrites.layout import EAGERLY, Layouts
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_LARGE = 2 * products.LARGE  # eagerly, a product must also repay the call into Python
+_DETOUR = 1 << 21  # what each product's call through Python costs, in multiplications that oneDNN would speed up
 
 
 @dataclass
@@ -33,14 +33,15 @@ class Cost:
 class _Survey(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.cost, self.foreign = Cost(), False
+        self.cost, self.foreign, self.gain = Cost(), False, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.cost.calls += 1
         self.foreign |= func.namespace not in ("aten", "canter", "profiler")  # an extension may assume a layout
         if func in (aten.mm.default, aten.addmm.default):
-            self.cost.kernels |= products.suits(args[-2], args[-1], _LARGE)
+            a, b = args[-2:]
+            self.gain += (a.numel() * b.shape[1] - products.LARGE if products.suits(a, b) else 0) - _DETOUR
         elif func is aten.bernoulli_.float:
             self.cost.kernels |= args[0].is_cpu and args[0].numel() >= dropout.LARGE
         if not getattr(func, "is_view", True):
@@ -108,6 +109,8 @@ class Tuning:
 
     def __enter__(self) -> None:
         cost = self.cost
+        if cost is not None and not cost.kernels and not cost.layouts:
+            return
         if cost is None and self.off:
             self.cost = Cost(small=False)
         elif cost is None:
@@ -131,6 +134,7 @@ class Tuning:
                 mode.__exit__(kind, *error)
         if survey is not None and layouts is not None and kind is None:
             self.cost = survey.cost
+            self.cost.kernels |= survey.gain > 0
             self.cost.layouts = (
                 layouts.convolves and layouts.safe() and not survey.foreign and self.device.type == "cpu"
             )

@@ -130,7 +130,8 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
 
     def load() -> Any:
         content = layout.parse(layout.read_bytes(path / _STATE), path / _STATE)
-        return content["state"], content["shards"], load_file(path / _TENSORS)
+        mapped = load_file(path / _TENSORS)  # copied, since the run outlives this file
+        return content["state"], content["shards"], {name: tensor.clone() for name, tensor in mapped.items()}
 
     try:
         state, shards, tensors = world.lead(load)

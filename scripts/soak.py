@@ -6,7 +6,6 @@ python scripts/soak.py --kills 200 [--compile] [--workers 2]
 import argparse
 import json
 import multiprocessing
-import os
 import random
 import signal
 import tempfile
@@ -30,7 +29,6 @@ def jitter(batch):
 
 
 def train(folder, options, started):
-    os.setsid()
     x, y = digits()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 10))
@@ -49,7 +47,7 @@ def train(folder, options, started):
     ).fit(
         canter.Batches(rows, 64, transform=jitter, workers=options.workers),
         (x[1500:], y[1500:]),
-        epochs=2 * options.kills,
+        epochs=8 + options.kills // 2,
     )
 
 

@@ -205,7 +205,7 @@ class Notebook(Display):
         from IPython.display import display
 
         bar = f'<progress value="{self.progress.step}" max="{self.total}"></progress> ' if self.total else ""
-        lines = ["  ".join(self.facts()), *self.notes]
+        lines = [" · ".join(self.facts()), *self.notes]
         table = self.history.html(8) if self.history.records else ""
         bundle = {
             "text/html": f"{table}<div>{bar}{'<br>'.join(map(html.escape, lines))}</div>",

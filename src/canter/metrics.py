@@ -12,6 +12,8 @@ from canter.errors import check_counts
 
 __all__ = ["MAE", "RMSE", "Accuracy", "Confusion", "ConfusionMatrix", "Metric", "Perplexity", "TopK"]
 
+_FEW = 16
+
 
 class Metric:
     """Override `sums`, and `compute` unless the figure is `sums[0] / sums[1]`. Both must keep no state."""
@@ -132,6 +134,9 @@ class ConfusionMatrix(Metric):
             raise ValueError(f"ConfusionMatrix has {len(self.names)} names, but the model scores {classes} classes.")
         counted = labels != IGNORED
         cells = torch.where(counted, labels, 0) * classes + scores.argmax(1)
+        if classes <= _FEW and target.dim() == 1:  # comparing fuses into the compiled step, where a scatter cannot
+            hits = (cells[:, None] == torch.arange(classes * classes, device=cells.device)) & counted[:, None]
+            return hits.sum(0).view(classes, classes)
         return cells.new_zeros(classes * classes).index_add(0, cells, counted.long()).view(classes, classes)
 
     def compute(self, sums: Tensor) -> Confusion:

@@ -86,6 +86,10 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def move_all_towards(tensors: list[Tensor], targets: list[Tensor], share: float) -> None:
+    torch._foreach_lerp_(tensors, targets, share)
+
+
 def _fused_adam(group: dict[str, Any], params: list[Tensor], states: list[Any], unless: Tensor | None) -> None:
     for state in states if not params[0].is_cpu else ():
         state["step"] = state["step"].to(params[0].device)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from canter.compiled import private
 from canter.hooks.base import Event, Hook
 from canter.state import plain_name, statistics
 
@@ -47,13 +47,13 @@ class MovingAverage(Hook):
         }
         self._lists = list(self.average.values()), list(self.live.values())
         self._narrow = any(a.dtype != b.dtype for a, b in zip(*self._lists))
-        self._blend = get_ema_multi_avg_fn(self.decay)
 
     def follow(self) -> None:
         if self._lazy:
             self._follow_model()
         average, live = self._lists
-        self._blend(average, [t.to(a.dtype) for a, t in zip(average, live)] if self._narrow else live, None)
+        live = [t.to(a.dtype) for a, t in zip(average, live)] if self._narrow else live
+        private.move_all_towards(average, live, 1 - self.decay)
 
     def apply(self) -> None:
         """Put the average into the model."""

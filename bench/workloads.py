@@ -103,6 +103,7 @@ OTHERS = {
     "rmsprop": Workload(partial(dense, 256, 128), partial(torch.optim.RMSprop, lr=1e-3), 64, 192),
     "conv1d": Workload(conv1d, ADAM, 48, 64),
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),
+    "large-lstm": Workload(partial(Recurrent, nn.LSTM, 384), ADAM, 96, 4),
     "lenet-1": Workload(lenet, SGD, 1, 512),
 }
 WORKLOADS = MAIN | OTHERS

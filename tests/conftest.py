@@ -26,7 +26,7 @@ def _surroundings(request, monkeypatch):
         monkeypatch.setattr(private, "inductor", run_as_traced)
 
 
-def run_as_traced(graph, inputs):
+def run_as_traced(graph, inputs, body):
     return graph
 
 
@@ -39,5 +39,5 @@ def compile(request):
 def builds(monkeypatch):
     """Every graph that reaches the compiler."""
     seen, build = [], private.inductor
-    monkeypatch.setattr(private, "inductor", lambda graph, inputs: seen.append(graph) or build(graph, inputs))
+    monkeypatch.setattr(private, "inductor", lambda graph, *rest: seen.append(graph) or build(graph, *rest))
     return seen

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import against_plain, classes, mlp, plain_loop, sgd, trainer
+from support import against_plain, classes, hook, mlp, plain_loop, sgd, trainer
 from torch import nn, optim
 
 import canter
@@ -131,6 +131,22 @@ def test_adam_with_clipping_as_native_code(size, accumulate):
         return optim.AdamW(model.parameters(), 0.01, amsgrad=True)
 
     against_plain(mlp(Residual()), classes(), size, make, clip=0.3, accumulate=accumulate, compile=True)
+
+
+class Constant(nn.Module):
+    def forward(self, x):
+        return x * torch.tensor([1.0, 0.5, 0.2, 2.0] * 2)
+
+
+@pytest.mark.inductor
+def test_native_code_takes_constants_and_hands_out_tensors_that_last():
+    model, data, outputs, expected = mlp(Constant()), classes(), [], []
+    twin = copy.deepcopy(model)
+    twin.register_forward_hook(lambda module, inputs, output: expected.append(output.detach()))
+    keep = hook(needs=["output"], on_step=lambda t, e: outputs.append(e.output))
+    trainer(model, hooks=[keep], compile=True).fit(data, epochs=1, batch_size=4, shuffle=False)
+    plain_loop(twin, sgd(twin), data, 4)
+    torch.testing.assert_close(outputs, expected)
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])

@@ -148,6 +148,6 @@ def dies(folder):
 
 
 if __name__ == "__main__":
-    private.inductor = lambda graph, inputs: graph
+    private.inductor = lambda graph, *rest: graph
     root = Path(sys.argv[1])
     torch.save({name: globals()[name](root) for name in sys.argv[2:]}, root / f"{RANK}-of-{SIZE}.pt")

@@ -1,15 +1,19 @@
 """Each rewrite gives eager PyTorch's values and gradients."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
-from support import hook, mean_of_model, trainer
+from support import against_plain, hook, mean_of_model, sgd, trainer
 from torch import nn
 
 import canter
-from canter.rewrites import dropout, products, recurrent
+from canter.rewrites import dropout, products, recurrent, tiles
 from canter.rewrites.eager import Tuning
 from canter.rewrites.graph import Rewrites
 
@@ -28,11 +32,31 @@ def with_gradients(fn, inputs):
     return output, torch.autograd.grad((output * weights).sum(), leaves)
 
 
+LAYOUTS = [
+    lambda rows, columns: torch.randn(rows, columns),
+    lambda rows, columns: torch.randn(columns, rows).t(),
+    lambda rows, columns: torch.randn(rows, 2 * columns + 1)[:, 1::2],
+    lambda rows, columns: torch.randn(columns).expand(rows, -1),
+]
+
+
+def pooled_and_not(x):
+    return F.max_pool2d(x, 2).sum((2, 3)) + x.mean((2, 3))
+
+
+IMAGES = torch.randn(8, 3, 17, 15, generator=torch.Generator().manual_seed(0))
 CASES = {
     "large product": (F.linear, [(70, 300), (260, 300), (260,)]),
     "strided product": (lambda a, b: a[:, ::2] @ b[::2, 1:], [(70, 600), (600, 261)]),
     "scaled product": (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), [(70, 260), (70, 300), (300, 260)]),
     "full bias": (torch.addmm, [(70, 260), (70, 300), (300, 260)]),
+    "heavy product": (F.linear, [(16, 1500), (1200, 1500), (1200,)]),
+    "tall product": (F.linear, [(3000, 40), (200, 40), (200,)]),
+    "tiles": (F.linear, [(37, 100), (77, 100), (77,)]),
+    "patches": (lambda w, b: F.conv2d(IMAGES, w, b, (2, 1), (1, 2)), [(20, 3, 3, 5), (20,)]),
+    "patches of an input": (lambda x, w: F.conv2d(x, w, padding=1), [(16, 2, 16, 16), (32, 2, 3, 3)]),
+    "shared relu": (lambda x, w: pooled_and_not(F.conv2d(x, w).relu()), [(8, 8, 12, 12), (16, 8, 3, 3)]),
+    "relu in place": (lambda x, w: F.max_pool2d(F.conv2d(x, w).relu_(), 3) * 2, [(8, 8, 12, 12), (16, 8, 3, 3)]),
     "one row": (F.linear, [(1, 30), (20, 30), (20,)]),
     "one channel": (lambda x, w: F.max_pool2d(F.conv2d(x, w).relu(), 2).view(32, -1), [(32, 1, 27, 27), (16, 1, 5, 5)]),
     "groups": (lambda x, w: F.max_pool2d(F.conv2d(x, w, None, 2, 1, 1, 2), (3, 2)), [(16, 16, 23, 23), (32, 8, 3, 3)]),
@@ -61,13 +85,58 @@ def test_values_and_gradients(case, where):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-3)
 
 
+@given(st.lists(st.integers(1, 40), min_size=3, max_size=3), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS))
+def test_tiles_at_any_size_and_layout(sizes, left, right):
+    a, b = left(*sizes[:2]), right(*sizes[1:])
+    product = tiles.oriented(a, b)
+    torch.testing.assert_close(product, a @ b, rtol=1e-4, atol=1e-4)
+    assert product.is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(32, 24, 19, 19), (40, 24, 300)])
+@pytest.mark.parametrize(("affine", "tracks"), [(True, True), (False, False)])
+def test_batch_norm_is_precise_far_from_zero(shape, affine, tracks):
+    x = (torch.randn(shape) + 1000).movedim(1, -1).contiguous().movedim(-1, 1)
+    ours = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(24, 1e-3, 0.3, affine, tracks)
+    for parameter in ours.parameters():
+        nn.init.normal_(parameter)
+    exact, weights = copy.deepcopy(ours).double(), torch.randn(shape)
+
+    def results(module, x):
+        y = module(x := x.detach().requires_grad_())
+        return y, torch.autograd.grad((y * weights).sum(), [x, *module.parameters()]), list(module.buffers())
+
+    with Rewrites(CPU), torch.profiler.profile() as profile:
+        got = results(ours, x)
+    assert "aten::rsqrt" in {event.name for event in profile.events()}
+    torch.testing.assert_close(got[0], results(copy.deepcopy(exact), x.double())[0].float(), rtol=0, atol=2e-3)
+    torch.testing.assert_close(got, results(exact, x.double()), rtol=1e-3, atol=3e-2, check_dtype=False)
+
+
+@pytest.mark.inductor
+def test_a_convolutional_net_as_native_code():
+    model = nn.Sequential(
+        nn.Conv2d(3, 20, 3, padding=1), nn.BatchNorm2d(20), nn.ReLU(inplace=True), nn.MaxPool2d(2),
+        nn.AvgPool2d(2), nn.Flatten(), nn.Linear(20 * 36, 45), nn.Tanh(), nn.Linear(45, 3),
+    )  # fmt: skip
+    data = torch.randn(46, 3, 24, 24), torch.randint(3, (46,))
+    against_plain(model, data, 23, lambda m: sgd(m, 0.01), compile=True, close={"rtol": 1e-3, "atol": 1e-4})
+
+
+def test_one_row_in_bf16_is_summed_in_fp32():
+    a, b = torch.randn(1, 700).bfloat16(), torch.randn(700, 30).bfloat16()
+    torch.testing.assert_close(products.mm(a, b), (a.double() @ b.double()).bfloat16())
+
+
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 @pytest.mark.parametrize(
-    ("layers", "both_ways", "bias", "batch_first"), [(1, False, True, True), (2, True, False, False)]
+    ("rows", "width", "layers", "both_ways", "bias", "batch_first"),
+    [(48, 96, 1, False, True, True), (3, 8, 2, True, False, False), (48, 400, 1, False, True, False)],
 )
-def test_recurrent_layers(kind, layers, both_ways, bias, batch_first):
-    module = getattr(nn, kind.upper())(5, 96, layers, bias, batch_first, bidirectional=both_ways)
-    x, state = torch.randn((48, 3, 5) if batch_first else (3, 48, 5)), torch.randn(layers * (1 + both_ways), 48, 96)
+def test_recurrent_layers(kind, rows, width, layers, both_ways, bias, batch_first):
+    module = getattr(nn, kind.upper())(5, width, layers, bias, batch_first, bidirectional=both_ways)
+    x = torch.randn((rows, 3, 5) if batch_first else (3, rows, 5))
+    state = torch.randn(layers * (1 + both_ways), rows, width)
 
     def using(function):
         def run(x, h, *weights):

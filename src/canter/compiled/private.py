@@ -1,5 +1,6 @@
 """All that canter uses of PyTorch's private interface. The compiler is imported only when it is called for."""
 
+import ast
 import gc
 import logging
 import sys
@@ -9,9 +10,12 @@ import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,11 +23,13 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter import nested
+from canter.compiled.scratch import hoisted
 from canter.errors import CompileError
 
 _optimizers = sys.modules[Optimizer.__module__]
 
 SMALL = 1 << 17  # elements that one thread is through with before a second has started
+TRACED_BATCH_NORM = torch.ops.aten._native_batch_norm_legit.default
 
 # Eager kernels
 
@@ -302,6 +308,7 @@ def quietly() -> Iterator[None]:
 _SETTINGS = {
     "cpp.min_chunk_size": 8192,  # smaller loops finish before a second thread has started
     "alignment_asserts": False,
+    "graph_partition": False,
     "fallback_random": True,  # draw from torch's generator, which is seeded for each step
     "layout_optimization": False,  # the trace has chosen the layouts
     "deterministic": True,  # no kernel is chosen by a stopwatch
@@ -315,6 +322,8 @@ _SETTINGS = {
 
 _LAYERS = ("conv", "attention", "linalg", "fft", "pool", "sampl")
 _SHORT = 700  # operations
+_EMPTY_KERNEL = """async_compile.cpp_pybinding([], 'extern "C" void kernel() {}')"""
+_compiling = threading.Lock()
 
 
 def computed_once(tensor: Tensor) -> Tensor:
@@ -326,25 +335,69 @@ def computed_once(tensor: Tensor) -> Tensor:
     return inductor_prims.force_stride_order(tensor, tensor.stride())
 
 
-def inductor(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+def inductor(graph: fx.GraphModule, inputs: list[Tensor], body: bool = False) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
-    settings = dict(_SETTINGS)
+    on_cpu, settings = all(tensor.is_cpu for tensor in inputs), dict(_SETTINGS)
     if all(size_hint(t.numel()) <= SMALL for t in made if isinstance(t, Tensor)):
         settings["cpp.threads"] = 1
-    if len(calls) > _SHORT or any(word in str(node.target) for node in calls for word in _LAYERS):
-        return compile_fx(graph, list(inputs), config_patches=settings)  # type: ignore[return-value]
+    if body:  # it is the same program in every plan, so it may round as it likes
+        settings |= {"cpp.enable_floating_point_contract_flag": "fast", "cpp.min_chunk_size": 1024}
     # In a short graph, AOTAutograd's wrappers and the checks of layouts take up to a fifth of the time. Inputs are
     # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
-    wrapped: Any = compile_fx(graph, list(inputs), config_patches=settings | {"size_asserts": False})
+    bare = len(calls) <= _SHORT and not any(word in str(node.target) for node in calls for word in _LAYERS)
+    with torch._inductor.config.patch(settings | {"size_asserts": not bare}), _hurried() if on_cpu else nullcontext():
+        wrapped: Any = compile_fx(graph, list(inputs))
     kernel, outputs = _wrapped_kernel(wrapped), graph.graph.output_node().args[0]
-    apart = len(set(map(memory, inputs))) == len(inputs) and all(tensor.is_cpu for tensor in inputs)
-    if kernel is None or not apart or len(kernel.output_strides) != len(outputs):  # type: ignore[arg-type]
+    if kernel is None or not on_cpu:
         return wrapped
-    call = kernel.current_callable
+    source, call = ast.parse(kernel.source_code).body, kernel.current_callable
+    (function,) = (node for node in source if isinstance(node, ast.FunctionDef) and node.name == call.__name__)
+    call = kernel.current_callable = hoisted(function, call.__globals__, {"empty_strided_cpu", "reinterpret_tensor"})
+    apart = len(set(map(memory, inputs))) == len(inputs)
+    constants = graph.graph.find_nodes(op="get_attr")  # which the wrappers pass as further inputs
+    if not bare or not apart or constants or len(kernel.output_strides) != len(outputs):  # type: ignore[arg-type]
+        return wrapped
     return lambda *tensors: call(list(tensors))
+
+
+@contextmanager
+def _hurried() -> Iterator[None]:
+    """Inductor writes all its kernels before it builds the first. Here a thread builds each as soon as it exists."""
+    import sympy
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Types
+
+    define, set_up, simplify = PythonWrapperCodegen.define_kernel, Types.__init__, sympy.simplify
+
+    def build(body: str) -> None:
+        pool.submit(copy_context().run, eval, body, {"async_compile": AsyncCompile()})
+
+    def define_and_build(self: Any, name: str, body: str, *args: Any, **kwargs: Any) -> None:
+        build(body)
+        define(self, name, body, *args, **kwargs)
+
+    def set_up_once(self: Any) -> None:  # a singleton, which would make its tables anew for each operation
+        if not ready:
+            ready.append(set_up(self))
+
+    def simplify_if_need_be(index: Any, *args: Any, **kwargs: Any) -> Any:  # most indices are sums of multiples
+        linear = isinstance(index, sympy.Expr) and all(key.is_Atom for key in index.as_coefficients_dict())
+        return index if linear else simplify(index, *args, **kwargs)
+
+    ready: list[None] = []
+    with (
+        _compiling,
+        ThreadPoolExecutor(1) as pool,
+        patch.object(PythonWrapperCodegen, "define_kernel", define_and_build),
+        patch.object(Types, "__init__", set_up_once),
+        patch.object(sympy, "simplify", simplify_if_need_be),
+    ):
+        build(_EMPTY_KERNEL)  # which has the headers precompiled
+        yield
 
 
 def _wrapped_kernel(wrapper: Any) -> Any:
@@ -374,6 +427,11 @@ def spare_cache() -> Iterator[None]:
 
 
 _spare: list[Any] = []
+HAVE_BODIES: set[Any] = set()  # our operations that compile on their first call, which is made as a graph is built
+
+
+def _zeros(node: fx.Node) -> Tensor:
+    return torch.zeros([size_hint(size) for size in node.meta["val"].shape], dtype=node.meta["val"].dtype, device="cpu")
 
 
 class Program:
@@ -382,7 +440,9 @@ class Program:
     `varying` names, for each example, the dimensions whose size may change from call to call.
     """
 
-    def __init__(self, fn: Callable[..., Any], examples: list[Tensor], varying: Sequence[Sequence[int]] = ()) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], examples: list[Tensor], varying: Sequence[Sequence[int]] = (), body: bool = False
+    ) -> None:
         from torch._dispatch.python import enable_python_dispatcher
         from torch._dynamo.source import ConstantSource
         from torch._subclasses import FakeTensorMode
@@ -413,10 +473,13 @@ class Program:
                 torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in graph.graph.nodes
             )
             try:
-                self.run = inductor(graph, fakes)
+                self.run = inductor(graph, fakes, body)
             except Exception:
                 with spare_cache():
-                    self.run = inductor(graph, fakes)
+                    self.run = inductor(graph, fakes, body)
+        for node in graph.graph.nodes:
+            if node.target in HAVE_BODIES:
+                node.target(*fx.map_arg(node.args, _zeros))
         sizes: Any = [fakes[at].shape[dim] for at, dim in self.varying]
         self.guard = self.shapes.produce_guards_expression(sizes) if sizes else None
         self.fitting: dict[tuple[int, ...], bool] = {}

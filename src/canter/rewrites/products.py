@@ -1,5 +1,6 @@
-"""Matrix products: through oneDNN where that beats the BLAS, and as plain arithmetic where they are tiny."""
+"""Matrix products: through oneDNN where that beats the BLAS, and as plain arithmetic where they are small."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from canter.compiled import private
+from canter.rewrites import tiles
 
 LARGE = 1 << 21  # multiplications from which oneDNN's set-up is repaid
-_TINY = 1 << 17
+_TINY, _SMALL = 1 << 17, 1 << 24
+_LONG = 1024  # with a longer side, the operands of a small product begin to leave the cache
 
 
 @cache
@@ -37,11 +40,13 @@ def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, linear: Any = priva
     return linear(a.contiguous(), _dense(b), None if bias is None else bias.contiguous())
 
 
-def repeated(like: Tensor, b: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """a ↦ a @ b + bias, for many dense `a` like this one. oneDNN then packs `b` only once."""
+def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """a ↦ a @ b, for many dense `a` like this one, with `b` packed only once. None where `fused` is faster."""
+    if _is_plain(like, b) or _is_small(like, b):
+        return None
     if not suits(like, b, LARGE // 2):
-        return lambda a: a @ b if bias is None else torch.addmm(bias, a, b)
-    return partial(private.onednn_linear, weight=private.onednn_packed(b.t().contiguous(), len(like)), bias=bias)
+        return lambda a: a @ b
+    return partial(private.onednn_linear, weight=private.onednn_packed(b.t().contiguous(), len(like)), bias=None)
 
 
 # Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.
@@ -51,17 +56,46 @@ _library.impl("linear", private.onednn_linear, "CPU")
 _library.impl("linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
 
 
-def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    """In a graph. A product with one row or one term, or a tiny one, fuses with its neighbours as multiply-and-sum."""
+def _is_plain(a: Tensor, b: Tensor) -> bool:
+    """With one row or one term, or in a tiny product, a library has nothing to gain by reusing what it loads."""
     rows, inner, columns = map(private.size_hint, (*a.shape, b.shape[1]))
-    if a.dtype in (torch.float32, torch.float64) and (1 in (rows, inner) or rows * inner * columns <= _TINY):
-        result = (a[:, :, None] * b[None]).sum(1)
-        return result if bias is None else result + bias
-    if not suits(a, b):
-        return NotImplemented
-    if bias is None or bias.shape == (columns,):
-        return onednn(a, b, bias, torch.ops.canter.linear)
-    return onednn(a, b, None, torch.ops.canter.linear) + bias
+    return a.is_floating_point() and (1 in (rows, inner) or rows * inner * columns <= _TINY)
+
+
+def _is_small(a: Tensor, b: Tensor) -> bool:
+    sizes = (*a.shape, b.shape[1])
+    if not (all(isinstance(size, int) for size in sizes) and a.is_cpu and a.dtype == torch.float32):
+        return False
+    # Rows that lie a large power of two apart compete for the same few places in the cache.
+    clashes = b.shape[1] % 256 == 0 and b.numel() >= 1 << 18 and a.shape[0] > 16
+    return math.prod(sizes) <= (_SMALL if max(sizes) <= _LONG else _SMALL // 4) and not clashes and onednn_is_faster()
+
+
+def fused(a: Tensor, b: Tensor) -> Any:
+    """`a @ b` as arithmetic that the compiler fuses with its neighbours, where that beats calling a library."""
+    if _is_plain(a, b):
+        exact = torch.promote_types(a.dtype, torch.float32)
+        return (a.to(exact)[:, :, None] * b.to(exact)).sum(1).to(a.dtype)
+    return tiles.oriented(a, b) if _is_small(a, b) else NotImplemented
+
+
+def _moved(a: Tensor, b: Tensor) -> float:
+    """The cost in copied elements of what comes before oneDNN's product: it packs `b`, and takes only a dense `a`."""
+    return private.size_hint(b.numel()) / 4 + (not a.is_contiguous()) * private.size_hint(a.numel())
+
+
+def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    """In a graph."""
+    if (result := fused(a, b)) is NotImplemented:
+        if not suits(a, b):
+            return NotImplemented
+        if _moved(b.t(), a.t()) + 2 * private.size_hint(a.shape[0] * b.shape[1]) < _moved(a, b):
+            result = private.computed_once(onednn(b.t(), a.t(), None, torch.ops.canter.linear).t().contiguous())
+        elif bias is None or bias.shape == b.shape[1:]:
+            return onednn(a, b, bias, torch.ops.canter.linear)
+        else:
+            result = onednn(a, b, None, torch.ops.canter.linear)
+    return result if bias is None else result + bias
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:

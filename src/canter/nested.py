@@ -40,14 +40,17 @@ def handed_out(tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    apply(note, tree)
-    return found
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, (tuple, list)):
+        items: Iterable[Any] = tree
+    elif isinstance(tree, Mapping):
+        items = tree.values()
+    elif hasattr(tree, "__dataclass_fields__"):
+        items = [getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init]
+    else:
+        return [tree]
+    return [leaf for item in items for leaf in ((item,) if type(item) is Tensor else leaves(item))]
 
 
 def tensors(tree: Any) -> list[Tensor]:

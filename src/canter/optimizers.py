@@ -62,6 +62,11 @@ def multiply(grads: list[Any], factor: Any) -> None:
             grad.mul_(factor)
 
 
+def _alike(one: Tensor, other: Tensor) -> bool:
+    """The stride of a dimension of size 1 means nothing."""
+    return one.stride() == other.stride() or (one.is_cpu and one.is_contiguous() and other.is_contiguous())
+
+
 def _can_fuse(optimizer: Optimizer) -> bool:
     """torch's fused kernels walk memory in step, so each parameter, gradient and buffer must be laid out alike."""
     key = _FUSED_STATE.get(type(optimizer))
@@ -76,10 +81,10 @@ def _can_fuse(optimizer: Optimizer) -> bool:
         for p in group["params"]:
             if (grad := p.grad) is None:
                 continue
-            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or p.stride() != grad.stride():
+            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or not _alike(p, grad):
                 return False
             buffer = None if stateless else optimizer.state.get(p, {}).get(key)
-            if not stateless and (buffer is None or buffer.stride() != p.stride()):
+            if not stateless and (buffer is None or not _alike(p, buffer)):
                 return False
     return True
 

@@ -1,6 +1,7 @@
 """Each rewrite gives eager PyTorch's values and gradients."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from support import against_plain, hook, mean_of_model, sgd, trainer
 from torch import nn
 
 import canter
-from canter.rewrites import dropout, products, recurrent, tiles
+from canter.rewrites import dropout, gru, products, recurrent, tiles
 from canter.rewrites.eager import Tuning
 from canter.rewrites.graph import Rewrites
 
@@ -128,14 +129,14 @@ def test_one_row_in_bf16_is_summed_in_fp32():
     torch.testing.assert_close(products.mm(a, b), (a.double() @ b.double()).bfloat16())
 
 
-@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize(("kind", "ours"), [("gru", recurrent.gru), ("lstm", recurrent.lstm), ("gru", gru.gru)])
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "both_ways", "bias", "batch_first"),
     [(48, 96, 1, False, True, True), (3, 8, 2, True, False, False), (48, 400, 1, False, True, False)],
 )
-def test_recurrent_layers(kind, rows, width, layers, both_ways, bias, batch_first):
+def test_recurrent_layers(kind, ours, rows, width, layers, both_ways, bias, batch_first):
     module = getattr(nn, kind.upper())(5, width, layers, bias, batch_first, bidirectional=both_ways)
-    x = torch.randn((rows, 3, 5) if batch_first else (3, rows, 5))
+    x = torch.randn((rows, 4, 5) if batch_first else (4, rows, 5))
     state = torch.randn(layers * (1 + both_ways), rows, width)
 
     def using(function):
@@ -146,7 +147,26 @@ def test_recurrent_layers(kind, rows, width, layers, both_ways, bias, batch_firs
 
         return with_gradients(run, [x, state, *module.parameters()])
 
-    torch.testing.assert_close(using(getattr(recurrent, kind)), using(getattr(torch, kind)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(using(ours), using(getattr(torch, kind)), rtol=1e-4, atol=1e-4)
+
+
+class Sloped(nn.GRU):
+    """Its output holds its own slope, so training differentiates it twice."""
+
+    def __init__(self, slope):
+        super().__init__(4, 3, batch_first=True)
+        self.slope = slope
+
+    def forward(self, x):
+        def last(x):
+            return nn.GRU.forward(self, x)[0][:, -1].relu()
+
+        return last(x) + self.slope(lambda x: last(x).sum(), x).mean((1, 2))[:, None]
+
+
+@pytest.mark.parametrize("slope", [partial(torch.autograd.functional.jacobian, create_graph=True), lambda fn, x: x])
+def test_an_eager_gru_trains_as_torch_s_does(slope):
+    against_plain(Sloped(slope), (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=False)
 
 
 class Masked(nn.Linear):

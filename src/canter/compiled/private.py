@@ -79,10 +79,6 @@ def _onednn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise.default._op
 
 
-def onednn_packed(weight: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
 def backward(loss: Tensor, gradient: Tensor, params: list[Tensor] | None) -> None:
     """`loss.backward(gradient, inputs=params)` without its checks, which take as long as a small model's forward."""
     torch.autograd.graph._engine_run_backward((loss,), (gradient,), False, False, tuple(params or ()), True, True)
@@ -171,6 +167,11 @@ def autograd_on() -> Iterator[None]:
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def version(tensor: Tensor) -> int:
@@ -341,7 +342,7 @@ def inductor(graph: fx.GraphModule, inputs: list[Tensor], body: bool = False) ->
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
     on_cpu, settings = all(tensor.is_cpu for tensor in inputs), dict(_SETTINGS)
-    if all(size_hint(t.numel()) <= SMALL for t in made if isinstance(t, Tensor)):
+    if all(size_hint(t.numel()) <= (SMALL // 8 if body else SMALL) for t in made if isinstance(t, Tensor)):
         settings["cpp.threads"] = 1
     if body:  # it is the same program in every plan, so it may round as it likes
         settings |= {"cpp.enable_floating_point_contract_flag": "fast", "cpp.min_chunk_size": 1024}

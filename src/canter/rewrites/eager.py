@@ -1,5 +1,6 @@
 """Speed without a compiler. The first pass is plain and is surveyed; later ones use the rewrites that it calls for."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from canter import nested
 from canter.compiled import private
-from canter.rewrites import dropout, products
+from canter.rewrites import dropout, gru, products
 from canter.rewrites.layout import EAGERLY, Layouts
 
 T = TypeVar("T")
@@ -85,6 +86,7 @@ class Tuning:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
         self.off = any(map(private.is_compiled, model.modules()))  # the user's own compiler must not meet our modes
+        self.recurs = any(isinstance(module, nn.GRU) for module in model.modules()) and not self.off
         self.cost: Cost | None = None
         self.surveyed: Callable[..., None] = lambda cost: None
         self.holding = False
@@ -109,15 +111,15 @@ class Tuning:
 
     def __enter__(self) -> None:
         cost = self.cost
-        if cost is not None and not cost.kernels and not cost.layouts:
+        if cost is not None and not (cost.kernels or cost.layouts or self.recurs):
             return
         if cost is None and self.off:
             self.cost = Cost(small=False)
         elif cost is None:
             self.watchers = _Survey(), Layouts(False, EAGERLY)
-        elif cost.layouts:
-            self.watchers = None, Layouts(True, EAGERLY, watch=False)
-        if cost is not None and cost.kernels:
+        elif cost.layouts or self.recurs:
+            self.watchers = None, Layouts(True, EAGERLY if cost.layouts else math.inf, {torch.gru: gru.gru}, False)
+        if cost is not None and (cost.kernels or self.recurs):
             if not self.holding:
                 self.stack.enter_context(_KERNELS.installed())
                 self.holding = True

@@ -21,7 +21,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _suits(x: Tensor, weight: Tensor, least: int) -> bool:
+def _suits(x: Tensor, weight: Tensor, least: float) -> bool:
     work = private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1]))
     return x.dim() == weight.dim() and x.dtype != torch.float64 and work >= least and (x.is_cpu or x.dim() == 4)
 
@@ -49,7 +49,7 @@ class Layouts(TorchFunctionMode):
     That is safe unless the model reads strides, or writes through a view. `safe()` says whether it did.
     """
 
-    def __init__(self, active: bool, least: int, more: dict[Any, Any] | None = None, watch: bool = True) -> None:
+    def __init__(self, active: bool, least: float, more: dict[Any, Any] | None = None, watch: bool = True) -> None:
         super().__init__()
         self.active, self.least, self.more = active, least, more or {}
         self.convolves = self.reads_layout = False

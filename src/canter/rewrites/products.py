@@ -36,17 +36,26 @@ def _dense(b: Tensor) -> Tensor:
     return b.t() if b.is_contiguous() else b.t().contiguous()
 
 
-def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, linear: Any = private.onednn_linear) -> Tensor:
-    return linear(a.contiguous(), _dense(b), None if bias is None else bias.contiguous())
+def _moved(a: Tensor, b: Tensor) -> float:
+    """The cost in copied elements of what comes before oneDNN's product: it packs `b`, and takes only a dense `a`."""
+    return private.size_hint(b.numel()) / 4 + (not a.is_contiguous()) * private.size_hint(a.numel())
 
 
-def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """a ↦ a @ b, for many dense `a` like this one, with `b` packed only once. None where `fused` is faster."""
-    if _is_plain(like, b) or _is_small(like, b):
-        return None
+def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, traced: bool = False) -> Tensor:
+    """Turned round, if transposing the result is less work than preparing the operands."""
+    linear: Any = torch.ops.canter.linear if traced else private.onednn_linear
+    if _moved(a, b) <= _moved(b.t(), a.t()) + 2 * private.size_hint(a.shape[0] * b.shape[1]):
+        return linear(a.contiguous(), _dense(b), None if bias is None else bias.contiguous())
+    result = linear(b.t().contiguous(), _dense(a.t()), None).t().contiguous()
+    result = private.computed_once(result) if traced else result
+    return result if bias is None else result + bias
+
+
+def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor], Tensor]:
+    """a ↦ a @ b, for many dense `a` like this one. With `b` laid out by rows, oneDNN need not pack it each time."""
     if not suits(like, b, LARGE // 2):
         return lambda a: a @ b
-    return partial(private.onednn_linear, weight=private.onednn_packed(b.t().contiguous(), len(like)), bias=None)
+    return partial(private.onednn_linear, weight=b.contiguous().t(), bias=None)
 
 
 # Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.
@@ -71,31 +80,27 @@ def _is_small(a: Tensor, b: Tensor) -> bool:
     return math.prod(sizes) <= (_SMALL if max(sizes) <= _LONG else _SMALL // 4) and not clashes and onednn_is_faster()
 
 
-def fused(a: Tensor, b: Tensor) -> Any:
-    """`a @ b` as arithmetic that the compiler fuses with its neighbours, where that beats calling a library."""
-    if _is_plain(a, b):
-        exact = torch.promote_types(a.dtype, torch.float32)
-        return (a.to(exact)[:, :, None] * b.to(exact)).sum(1).to(a.dtype)
-    return tiles.oriented(a, b) if _is_small(a, b) else NotImplemented
+def fuses(a: Tensor, b: Tensor) -> bool:
+    """Whether arithmetic that the compiler fuses with its neighbours beats calling a library."""
+    return _is_plain(a, b) or _is_small(a, b)
 
 
-def _moved(a: Tensor, b: Tensor) -> float:
-    """The cost in copied elements of what comes before oneDNN's product: it packs `b`, and takes only a dense `a`."""
-    return private.size_hint(b.numel()) / 4 + (not a.is_contiguous()) * private.size_hint(a.numel())
+def fused(a: Tensor, b: Tensor) -> Tensor:
+    if not _is_plain(a, b):
+        return tiles.oriented(a, b)
+    exact = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(exact)[:, :, None] * b.to(exact)).sum(1).to(a.dtype)
 
 
 def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     """In a graph."""
-    if (result := fused(a, b)) is NotImplemented:
-        if not suits(a, b):
-            return NotImplemented
-        if _moved(b.t(), a.t()) + 2 * private.size_hint(a.shape[0] * b.shape[1]) < _moved(a, b):
-            result = private.computed_once(onednn(b.t(), a.t(), None, torch.ops.canter.linear).t().contiguous())
-        elif bias is None or bias.shape == b.shape[1:]:
-            return onednn(a, b, bias, torch.ops.canter.linear)
-        else:
-            result = onednn(a, b, None, torch.ops.canter.linear)
-    return result if bias is None else result + bias
+    if fuses(a, b):
+        return fused(a, b) if bias is None else fused(a, b) + bias
+    if not suits(a, b):
+        return NotImplemented
+    if bias is None or bias.shape == b.shape[1:]:
+        return onednn(a, b, bias, traced=True)
+    return onednn(a, b, traced=True) + bias
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:

@@ -1,7 +1,7 @@
 """Recurrent layers in a graph, at any length.
 
-On a CPU they are a `scan`. cuDNN's layers, and an LSTM with projections, are the library's, which torch cannot trace.
-So each is one opaque operation, which runs that layer and keeps its autograd graph for the matching backward.
+On a CPU, a GRU or a small LSTM is a `scan`. The rest run best in oneDNN and cuDNN, which torch cannot trace. So each
+is one opaque operation, which runs the library's layer and keeps its autograd graph for the matching backward.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from canter.compiled import private
 from canter.rewrites import scan
 
+_SMALL = 1 << 19  # rows × width², beyond which oneDNN's LSTM is the faster
 _waiting: dict[int, tuple[Any, list[Tensor]]] = {}  # outputs and inputs, by the address of the ticket
 
 
@@ -78,12 +79,15 @@ def gru(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
     """With the arguments that `nn.GRU` gives torch's own function. Packed sequences are left to that."""
     if isinstance(weights, Tensor):
         return torch.gru(x, hidden, weights, *settings)
-    return scan.layers(x, [hidden], weights, *settings) if x.is_cpu else _layers("gru", x, [hidden], weights, *settings)
+    if x.is_cpu:
+        return scan.layers(scan.compiled, x, [hidden], weights, *settings)
+    return _layers("gru", x, [hidden], weights, *settings)
 
 
 def lstm(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
     if isinstance(hidden, Tensor):
         return torch.lstm(x, hidden, weights, *settings)
-    if x.is_cpu and hidden[0].shape[2] == hidden[1].shape[2]:
-        return scan.layers(x, list(hidden), weights, *settings)
+    _, rows, width = hidden[0].shape
+    if x.is_cpu and width == hidden[1].shape[2] and rows * width * width <= _SMALL:
+        return scan.layers(scan.compiled, x, list(hidden), weights, *settings)
     return _layers("lstm", x, list(hidden), weights, *settings)

@@ -1,4 +1,4 @@
-"""A GRU or LSTM on the CPU: a loop over one compiled time step, and one product for all inputs and weight gradients.
+"""A GRU or LSTM on a CPU: a loop over one compiled time step, and one product for all inputs and weight gradients.
 
 Unrolled, it would take a minute to compile, and again for each length.
 """
@@ -18,13 +18,13 @@ def _tanh(x: Tensor) -> Tensor:
     return 2 * (2 * x).sigmoid() - 1  # its own kernel takes several times as long
 
 
-def _gru(given: Tensor, product: Tensor, h: Tensor) -> list[Tensor]:
+def gru_cell(given: Tensor, product: Tensor, h: Tensor) -> list[Tensor]:
     (ir, iz, new), (hr, hz, old) = given.chunk(3, 1), product.chunk(3, 1)
     candidate = _tanh(new + (ir + hr).sigmoid() * old)
     return [candidate + (iz + hz).sigmoid() * (h - candidate)]
 
 
-def _lstm(both: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+def _lstm_cell(both: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
     admit, keep, new, show = both.chunk(4, 1)
     c = keep.sigmoid() * c + admit.sigmoid() * _tanh(new)
     return [show.sigmoid() * _tanh(c), c]
@@ -32,13 +32,13 @@ def _lstm(both: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
 
 # A cell takes three tensors. A GRU's are the input's product, the state's product and the state. An LSTM needs only
 # the sum of the products, and has two states. So the number of states says which it is.
-_CELLS: dict[int, Callable[..., list[Tensor]]] = {1: _gru, 2: _lstm}
+_CELLS: dict[int, Callable[..., list[Tensor]]] = {1: gru_cell, 2: _lstm_cell}
 
 
 def _step(fused: bool, weight: Tensor, bias: Tensor, given: Tensor, kept: Tensor, *states: Tensor) -> None:
-    """`states` are this step's and the next one's. Unless `fused`, `kept` already holds the state's product."""
+    """`states` are this step's and the next one's. Unless `fused`, `weight` is already its product with the state."""
     before, after = states[: len(states) // 2], states[len(states) // 2 :]
-    product = (products.fused(before[0], weight) if fused else kept) + bias
+    product = (products.fused(before[0], weight) if fused else weight) + bias
     kept.copy_(product if len(before) == 1 else product + given)
     for target, value in zip(after, _CELLS[len(before)](*(given, kept, *before)[-3:])):
         target.copy_(value)
@@ -56,6 +56,11 @@ def _step_back(fused: bool, states: int, weight: Tensor, direct: Tensor, *tensor
         target.copy_(value)
 
 
+def _outside(like: Tensor, weight: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """The state's product, unless it is faster as part of the step."""
+    return None if products.fuses(like, weight) else products.repeated(like, weight)
+
+
 def _room(given: Tensor, first: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return first.new_empty(first.shape[0], given.shape[0] + 1, *first.shape[1:]), given.new_empty(given.shape)
 
@@ -65,13 +70,12 @@ def scan(given: Tensor, first: Tensor, weight: Tensor, bias: Tensor) -> tuple[Te
     """Each state at every time, the first included; and each step's product, for backward."""
     states, kept = _room(given, first, weight, bias)
     states[:, 0] = first
-    times, run = products.repeated(states[0, 0], weight.t()), None
-    fixed, at = (weight.t().contiguous(), bias.contiguous()), [state.unbind() for state in states]
+    weight, bias, at = weight.t().contiguous(), bias.contiguous(), [state.unbind() for state in states]
+    times, run = _outside(at[0][0], weight), None
     for step in zip(given.contiguous().unbind(), kept.unbind(), *at, *(each[1:] for each in at)):
-        if times:
-            step[1].copy_(times(step[2]))
-        run = run or kernels.compiled(_step, (not times,), *fixed, *step)
-        run(*fixed, *step)
+        tensors = (times(step[2]) if times else weight, bias, *step)
+        run = run or kernels.compiled(_step, (not times,), *tensors)
+        run(*tensors)
     return states, kept
 
 
@@ -84,7 +88,7 @@ def scan_back(direct: Tensor, given: Tensor, kept: Tensor, states: Tensor, weigh
     """The gradients of the products, and of the first states. Of an LSTM's cell states only the last is given out."""
     d_products, d_first = _back_room(direct, given, kept, states, weight)
     d_first[0], d_first[1:] = 0, direct[1:, -1]
-    times, run = products.repeated(kept[0], weight), None
+    times, run = _outside(kept[0], weight), None
     weight, carried = weight.contiguous(), d_first.unbind()
     columns = (direct[0, 1:], *(given, kept, *states)[-3:], *d_products)
     for step in reversed(list(zip(*(column.contiguous().unbind() for column in columns)))):
@@ -113,7 +117,12 @@ scan.register_autograd(_differentiate, setup_context=_keep)
 private.HAVE_BODIES.update([torch.ops.canter.scan.default, torch.ops.canter.scan_back.default])
 
 
-def layers(x: Tensor, hidden: list[Tensor], weights: list[Any], *settings: Any) -> tuple[Tensor, ...]:
+def compiled(*tensors: Tensor) -> Tensor:
+    return scan(*tensors)[0]
+
+
+def layers(over_time: Any, x: Tensor, hidden: list[Tensor], weights: list[Any], *settings: Any) -> tuple[Tensor, ...]:
+    """As torch's `gru` and `lstm`, where `over_time` gives one layer's states in one direction."""
     biased, depth, dropout, training, both_ways, batch_first = settings
     ways, each = 2 if both_ways else 1, 4 if biased else 2
     x, last = x.transpose(0, 1) if batch_first else x, []
@@ -125,7 +134,7 @@ def layers(x: Tensor, hidden: list[Tensor], weights: list[Any], *settings: Any) 
             b_input, b_hidden = biases or (None, w_hidden.new_zeros(w_hidden.shape[0]))
             given = F.linear((x.flip(0) if way else x).contiguous(), w_input, b_input).to(w_hidden.dtype)
             first = torch.stack([state[at] for state in hidden]).to(w_hidden.dtype)
-            states, _ = scan(given, first, w_hidden, b_hidden)
+            states = over_time(given, first, w_hidden, b_hidden)
             outputs.append(states[0, 1:].flip(0) if way else states[0, 1:])
             last.append(states[:, -1])
         x = torch.cat(outputs, 2)

@@ -119,10 +119,13 @@ class Scorer:
             inputs = nested.on_tensors(lambda t: t.to(self.dtype) if t.is_floating_point() else t, inputs)
         return self._spread(inputs)
 
-    def data_dtype(self) -> torch.dtype | None:
-        """What floats in the data become. For a half-precision model, a criterion's targets keep their digits."""
+    def read_dtype(self) -> None:
+        """The model may have been cast since the last call."""
         widths = {p.dtype for p in self.model.parameters() if p.is_floating_point()}
         self.dtype = widths.pop() if len(widths) == 1 else torch.get_default_dtype() if widths else None
+
+    def data_dtype(self) -> torch.dtype | None:
+        """What floats in the data become. For a half-precision model, a criterion's targets keep their digits."""
         whole = self.loss is None or isinstance(self.loss, Objective)
         return self.dtype if whole or self.dtype is None else torch.promote_types(self.dtype, torch.float32)
 

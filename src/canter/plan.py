@@ -43,8 +43,8 @@ class Plan:
 # The constants are fitted to the benchmark's workloads, and err towards staying eager.
 def _saving(cost: Cost) -> float:
     """Seconds a step: compiling removes the cost of each call, and about half of the traffic to memory."""
-    return 60e-6 + cost.calls * 2.5e-6 + cost.bytes / (12e9 * torch.get_num_threads())
+    return 60e-6 + cost.calls * 2.5e-6 + cost.bytes / (20e9 * torch.get_num_threads())
 
 
 def _compile_seconds(cost: Cost) -> float:
-    return 11 + 0.08 * cost.calls
+    return 11 + 0.045 * cost.calls

@@ -56,7 +56,9 @@ class Rig:
 
     def open(self, given: Any, batch_size: int | None, training: bool = False, shuffle: bool = False) -> Source:
         model = self.tree.model
-        dtype = list(map(Scorer.data_dtype, self.scorers.values()))[-1]
+        for scorer in self.scorers.values():
+            scorer.read_dtype()
+        dtype = scorer.data_dtype()
         norms = training and any(module.training and modes.is_batch_norm(module) for module in model.modules())
         context = Context(Placement(self.recipe.device, dtype), self.recipe.world, self.seed, training, shuffle, norms)
         source = data.open_source(given, batch_size, context)

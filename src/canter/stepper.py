@@ -59,7 +59,9 @@ class Stepper:
         self.streams = {use: seeds.derive(self.seed, use, recipe.world.rank) for use in seeds.Use}
         # A failed step must not leave its NaN in BatchNorm's statistics, nor a skipped one anything in any buffer.
         model = self.parts[0].learner.scorer.model
-        self.fragile = list(model.buffers()) if self.skip or recipe.scaler.active else statistics(model) * recipe.waits
+        self.fragile = statistics(model) if recipe.waits else []
+        if self.skip or recipe.scaler.active:
+            self.fragile = list(model.buffers())
         self.followers = [hook.follow for hook in self.hooks.by_call["follow"]]
 
     def run(self, source: Source, most: int) -> None:

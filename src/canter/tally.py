@@ -55,7 +55,7 @@ class Tally:
         self.needs_outputs = bool(self.objects or self.functions)
         self.clear()
 
-    def measure(self, outcome: Outcome, name: str, number: Callable[[Tensor], Any] = as_double) -> Sums:
+    def measure(self, outcome: Outcome, name: str, number: Callable[[Tensor], Any]) -> Sums:
         """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
         weight, loss = outcome.weight, number(outcome.loss)
         weight = number(weight) if isinstance(weight, Tensor) else weight

@@ -344,8 +344,8 @@ def inductor(graph: fx.GraphModule, inputs: list[Tensor], body: bool = False) ->
     on_cpu, settings = all(tensor.is_cpu for tensor in inputs), dict(_SETTINGS)
     if all(size_hint(t.numel()) <= (SMALL // 8 if body else SMALL) for t in made if isinstance(t, Tensor)):
         settings["cpp.threads"] = 1
-    if body:  # it is the same program in every plan, so it may round as it likes
-        settings |= {"cpp.enable_floating_point_contract_flag": "fast", "cpp.min_chunk_size": 1024}
+    if body:  # it runs between other parallel loops, so the threads are awake
+        settings["cpp.min_chunk_size"] = 1024
     # In a short graph, AOTAutograd's wrappers and the checks of layouts take up to a fifth of the time. Inputs are
     # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
     bare = len(calls) <= _SHORT and not any(word in str(node.target) for node in calls for word in _LAYERS)

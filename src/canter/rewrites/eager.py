@@ -18,6 +18,7 @@ from canter.rewrites.layout import EAGERLY, Layouts
 T = TypeVar("T")
 aten = torch.ops.aten
 _DETOUR = 1 << 21  # what each product's call through Python costs, in multiplications that oneDNN would speed up
+_CALLS = 15  # in a usual pass, for each parameter
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Tuning:
     """A context around each pass, inside one `session()`."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
+        self.model, self.device = model, device
         self.off = any(map(private.is_compiled, model.modules()))  # the user's own compiler must not meet our modes
         self.recurs = any(isinstance(module, nn.GRU) for module in model.modules()) and not self.off
         self.cost: Cost | None = None
@@ -136,6 +137,8 @@ class Tuning:
                 mode.__exit__(kind, *error)
         if survey is not None and layouts is not None and kind is None:
             self.cost = survey.cost
+            if self.recurs:  # the calls in torch's loop over time are neither compiled nor made again
+                self.cost.calls = min(self.cost.calls, _CALLS * len(list(self.model.parameters())))
             self.cost.kernels |= survey.gain > 0
             self.cost.layouts = (
                 layouts.convolves and layouts.safe() and not survey.foreign and self.device.type == "cpu"

@@ -17,9 +17,9 @@ def loader(workload, data):
     return DataLoader(TensorDataset(*data), workload.batch, shuffle=True)
 
 
-def plain(workload, data, device, dtype):
+def plain(workload, data, device, dtype, batches=None):
     model, optimizer = workload.start(device)
-    batches = loader(workload, data)
+    batches = loader(workload, data) if batches is None else batches
 
     def epoch():
         total = 0.0

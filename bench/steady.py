@@ -3,8 +3,7 @@
 from dataclasses import replace
 from statistics import geometric_mean, mean, median
 
-import torch
-
+import canter
 from bench import loops
 from bench.timing import heads, interleave, ratios, row, spread
 from bench.workloads import WORKLOADS
@@ -37,18 +36,29 @@ def steady(options):
         row(label, *(f"{reached[name]:.3f}" for name in names))
 
 
+class _Keep(canter.Hook):
+    needs = ("batch",)
+
+    def __init__(self):
+        self.batches = []
+
+    def on_step(self, trainer, event):
+        self.batches.append(event.batch)
+
+
 def seeds(options):
-    heads("The third epoch's loss over five seeds", "", "plain: mean (least to greatest)", "canter, compiled", "within")
+    """The plain loop runs twice: on the batches that canter drew, and on its own."""
+    names = "canter, compiled", "plain, on the same batches", "plain, on its own shuffle"
+    heads("The third epoch's loss over five seeds: mean (least to greatest)", "", *names)
     for label in options.workloads:
-        found = {"plain": [], "canter": []}
+        found = []
         for seed in range(5):
-            workload = replace(WORKLOADS[label], seed=seed)
+            workload, keep = replace(WORKLOADS[label], seed=seed), _Keep()
             given = workload, workload.data(), options.device, options.dtype
-            for name, epoch in (
-                ("plain", loops.plain(*given)),
-                ("canter", loops.canter(*given, seed=seed, compile=True)),
-            ):
-                torch.manual_seed(seed)
-                found[name].append([epoch() for _ in range(3)][-1])
-        cells = (f"{mean(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in found.values())
-        row(label, *cells, "yes" if min(found["plain"]) <= mean(found["canter"]) <= max(found["plain"]) else "no")
+            ours = loops.canter(*given, seed=seed, compile=True, hooks=[keep])
+            epochs = ours, loops.plain(*given, keep.batches), loops.plain(*given)
+            for _ in range(3):
+                keep.batches.clear()
+                losses = [epoch() for epoch in epochs]
+            found.append(losses)
+        row(label, *(f"{mean(each):.3f} ({min(each):.3f} to {max(each):.3f})" for each in zip(*found)))

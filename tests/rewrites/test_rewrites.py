@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import against_plain, hook, mean_of_model, sgd, trainer
 from torch import nn
+from torch.autograd.functional import jacobian
+from torch.utils.checkpoint import checkpoint
 
 import canter
 from canter.rewrites import dropout, gru, products, recurrent, tiles
@@ -150,23 +152,59 @@ def test_recurrent_layers(kind, ours, rows, width, layers, both_ways, bias, batc
     torch.testing.assert_close(using(ours), using(getattr(torch, kind)), rtol=1e-4, atol=1e-4)
 
 
-class Sloped(nn.GRU):
-    """Its output holds its own slope, so training differentiates it twice."""
-
-    def __init__(self, slope):
-        super().__init__(4, 3, batch_first=True)
-        self.slope = slope
+class Using(nn.Module):
+    def __init__(self, layer, use):
+        super().__init__()
+        self.layer, self.use, self.head = layer, use, nn.Linear(3, 3)
 
     def forward(self, x):
-        def last(x):
-            return nn.GRU.forward(self, x)[0][:, -1].relu()
-
-        return last(x) + self.slope(lambda x: last(x).sum(), x).mean((1, 2))[:, None]
+        return self.head(self.use(self.layer, x))
 
 
-@pytest.mark.parametrize("slope", [partial(torch.autograd.functional.jacobian, create_graph=True), lambda fn, x: x])
-def test_an_eager_gru_trains_as_torch_s_does(slope):
-    against_plain(Sloped(slope), (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=False)
+def with_slope(around=lambda fn, x: fn(x), **options):
+    def use(layer, x):
+        slope = jacobian(lambda x: around(lambda x: layer(x)[0], x).sum(), x, **options)
+        return layer(x)[1][0] + slope[:, 0, :3]
+
+    return use
+
+
+def saved_elsewhere(layer, x):
+    with torch.autograd.graph.save_on_cpu():
+        return with_slope(create_graph=True)(layer, x)
+
+
+USES = {
+    "twice differentiated": with_slope(create_graph=True),
+    "mapped": with_slope(vectorize=True),
+    "recomputed": with_slope(partial(checkpoint, use_reentrant=False), create_graph=True),
+    "saved elsewhere": saved_elsewhere,
+    "chained": lambda layer, x: with_slope(create_graph=True)(lambda x: layer(x, layer(x)[1]), x),
+    "in place": lambda layer, x: layer(x)[1].squeeze_(0).relu_() + layer(x)[0].detach_()[:, 0],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_eager_gru_serves_wherever_torch_s_does(use):
+    model = Using(nn.GRU(4, 3, batch_first=True), USES[use])
+    against_plain(model, (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=False)
+
+
+def test_a_compiled_layer_s_last_state_may_be_written_to():
+    model = Using(nn.LSTM(4, 3, batch_first=True), lambda layer, x: layer(x)[1][1][-1].relu_())
+    against_plain(model, (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(partial(nn.Conv2d, 3, 16, 3), (8, 6, 6, 3)), (partial(nn.BatchNorm1d, 5), (8, 6, 5))]
+)
+def test_a_write_through_a_view_of_a_transposed_input_s_result(layer, shape):
+    def use(layer, x):
+        y = layer(x.transpose(1, -1))
+        y.flatten(1).relu_()
+        return y.flatten(2).mean(2)[:, :3]
+
+    against_plain(Using(layer(), use), (torch.randn(shape), torch.randint(3, (8,))), 4, compile=True)
 
 
 class Masked(nn.Linear):

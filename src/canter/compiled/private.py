@@ -169,9 +169,16 @@ def autograd_on() -> Iterator[None]:
         yield
 
 
-def is_transformed() -> bool:
-    """Whether this runs under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether this runs under `torch.func`, batched or forward-mode differentiation, or hooks on saved tensors."""
+    mapped = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return mapped or hooked or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As torch judges it when it picks the layout of a result."""
+    return torch._prims_common.suggest_memory_format(tensor) == torch.channels_last
 
 
 def version(tensor: Tensor) -> int:

@@ -35,8 +35,13 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, direct: Tensor) -> tuple[Any, ...]:
         *inputs, states, gates, new, old = ctx.saved_tensors
-        if torch.is_grad_enabled():  # these gradients are to be differentiated in turn
-            return torch.func.vjp(_plainly, *inputs)[1](direct)
+        if (again := torch.is_grad_enabled()) or private.is_transformed(direct):
+            with torch.enable_grad():
+                # Views of their own, or what one of them owes to another would be counted twice.
+                leaves = [
+                    each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in inputs
+                ]
+                return torch.autograd.grad(_plainly(*leaves), leaves, direct, create_graph=again)
         (reset, update), weight = gates.chunk(2, 2), inputs[2]
         by_new = torch.ops.aten.tanh_backward(1 - update, new)
         slopes = new.new_empty(*new.shape[:2], 3, new.shape[2])
@@ -56,6 +61,7 @@ class _Scan(torch.autograd.Function):
 
 
 def _plainly(given: Tensor, first: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """For gradients that are differentiated or mapped over in turn."""
     states = [first[0]]
     for step in given:
         states += scan.gru_cell(step, torch.addmm(bias, states[-1], weight.t()), states[-1])
@@ -67,6 +73,10 @@ def gru(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
     if isinstance(weights, Tensor) or x.shape[int(settings[-1])] < _SHORTEST or not x.numel():
         return NotImplemented
     plain = x.is_cpu and x.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
-    if not plain or private.is_transformed():
+    if not plain or private.is_transformed(x):
         return NotImplemented
-    return scan.layers(lambda *tensors: _Scan.apply(*tensors)[None], x, [hidden], weights, *settings)
+    x = x.transpose(0, 1) if settings[-1] else x
+    output, last = scan.layers(
+        lambda *tensors: _Scan.apply(*tensors)[None], x, [hidden], weights, *settings[:-1], False
+    )
+    return output.transpose_(0, 1) if settings[-1] else output, last  # as in torch, neither is a view

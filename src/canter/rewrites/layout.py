@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -61,6 +62,10 @@ class Layouts(TorchFunctionMode):
             self.convolves, rewrite = True, _CONVOLUTIONS[func]
         if self.active and rewrite and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:
             return result
+        if func is F.batch_norm and args and args[0].dim() == 3 and not args[0].is_contiguous():
+            if not self.active:  # torch's result is contiguous, but a traced one keeps the layout of its input
+                return func(*args, **kwargs).contiguous()
+            self.convolves = True
         self.reads_layout |= func in _READS_LAYOUT
         if func not in _VIEWS or not self.convolves or args[0].dim() < 3:
             return func(*args, **kwargs)

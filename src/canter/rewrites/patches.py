@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, float32
 
-from canter.compiled.private import computed_once
+from canter.compiled.private import computed_once, is_channels_last
 from canter.rewrites import products, tiles
 
 _FEW, _WIDEST = 3, 7
@@ -13,7 +13,7 @@ _FEW, _WIDEST = 3, 7
 
 def _suits(x: Tensor, weight: Tensor, dilation: list[int], transposed: bool, groups: int) -> bool:
     plain = x.dim() == 4 and x.is_cpu and x.dtype == float32 and groups == max(dilation) == 1 and not transposed
-    if not (plain and all(isinstance(size, int) for size in x.shape) and x.stride(1) == 1):
+    if not (plain and all(isinstance(size, int) for size in x.shape) and x.numel() and is_channels_last(x)):
         return False
     return (
         x.shape[1] <= _FEW

@@ -139,4 +139,6 @@ def layers(over_time: Any, x: Tensor, hidden: list[Tensor], weights: list[Any], 
             last.append(states[:, -1])
         x = torch.cat(outputs, 2)
         x = F.dropout(x, dropout, training) if layer < depth - 1 else x
-    return x.transpose(0, 1) if batch_first else x, *torch.stack(last, 1).unbind()
+    return x.transpose(0, 1) if batch_first else x, *(
+        torch.stack([each[at] for each in last]) for at in range(len(hidden))
+    )

@@ -122,8 +122,14 @@ def differences(saved: dict[str, Any], settings: Settings, stage: Settings | Non
     return {
         key: (then.get(key), settings.get(key))
         for key in then | settings
-        if key not in _TOTALS and settings.get(key) not in (then.get(key), since.get(key, then.get(key)))
+        if key not in _TOTALS
+        and _gist(settings.get(key)) not in (_gist(then.get(key)), _gist(since.get(key, then.get(key))))
     }
+
+
+def _gist(setting: Any) -> Any:
+    """Only some releases of torch say whether a norm layer has a bias, which its tensors' names show anyway."""
+    return re.sub(r"(Norm\w*\(.*), bias=(True|False)", r"\1", setting) if isinstance(setting, str) else setting
 
 
 def refusal(path: Any, changes: dict[str, tuple[Any, Any]]) -> RunError:

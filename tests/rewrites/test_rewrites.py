@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import against_plain, hook, mean_of_model, sgd, trainer
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
@@ -137,6 +138,8 @@ def test_one_row_in_bf16_is_summed_in_fp32():
     [(48, 96, 1, False, True, True), (3, 8, 2, True, False, False), (48, 400, 1, False, True, False)],
 )
 def test_recurrent_layers(kind, ours, rows, width, layers, both_ways, bias, batch_first):
+    with FakeTensorMode():  # as capture would: torch 2.11 crashes if the first thread to enter one has ended
+        pass
     module = getattr(nn, kind.upper())(5, width, layers, bias, batch_first, bidirectional=both_ways)
     x = torch.randn((rows, 4, 5) if batch_first else (4, rows, 5))
     state = torch.randn(layers * (1 + both_ways), rows, width)

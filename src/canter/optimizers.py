@@ -11,7 +11,7 @@ from canter.compiled import private
 from canter.rules import RULES
 from canter.state import is_sharded, local_part, parameters, steps_to_host
 
-_FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg"}
+_FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg", optim.Adagrad: "sum"}
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -70,8 +70,9 @@ def _alike(one: Tensor, other: Tensor) -> bool:
 def _can_fuse(optimizer: Optimizer) -> bool:
     """torch's fused kernels walk memory in step, so each parameter, gradient and buffer must be laid out alike."""
     key = _FUSED_STATE.get(type(optimizer))
-    dtype = parameters(optimizer)[0].dtype
-    if key is None or dtype not in (torch.float32, torch.float64):
+    first = parameters(optimizer)[0]
+    dtype = first.dtype
+    if key is None or dtype not in (torch.float32, torch.float64) or (key == "sum" and not first.is_cpu):
         return False
     for group in optimizer.param_groups:
         chosen = group["foreach"] is not None or group["fused"] is False or group["differentiable"]

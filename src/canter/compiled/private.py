@@ -107,12 +107,23 @@ def _fused_adam(group: dict[str, Any], params: list[Tensor], states: list[Any], 
         torch._foreach_sub_(lists[3], [unless] * len(params))
 
 
+def _fused_adagrad(group: dict[str, Any], params: list[Tensor], states: list[Any]) -> None:
+    sums, steps = ([state[key] for state in states] for key in ("sum", "step"))
+    settings = {key: group[key] for key in ("lr", "lr_decay", "weight_decay", "eps", "maximize")}
+    torch._foreach_add_(steps, 1)
+    grads: list[Any] = [p.grad for p in params]
+    with torch.no_grad():
+        torch._fused_adagrad_(params, grads, sums, steps, **settings)
+
+
 def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
-    """The kernel that SGD, Adam or AdamW calls with `fused=True`, without the Python around it."""
+    """The kernel that SGD, Adagrad, Adam or AdamW calls with `fused=True`, without the Python around it."""
     for group in optimizer.param_groups:
         params = [p for p in group["params"] if p.grad is not None]
         if params and "betas" in group:
             _fused_adam(group, params, [optimizer.state[p] for p in params], unless)
+        elif params and "lr_decay" in group:
+            _fused_adagrad(group, params, [optimizer.state[p] for p in params])
         elif params:
             buffers = [optimizer.state[p]["momentum_buffer"] for p in params] if group["momentum"] else []
             with torch.set_grad_enabled(False):

@@ -22,10 +22,6 @@ def random_bits(counter: Tensor, keys: Tensor) -> Tensor:
     return _shifted(_shifted(x, 15) * 0x2C1B3C6D, 16)
 
 
-def _threshold(keep: float) -> int:
-    return min(round(keep * 2**32), 2**32 - 1) - 2**31
-
-
 class Masks:
     """In a graph, a mask is a hash of each element's position, which fuses into the kernel that uses it."""
 
@@ -41,7 +37,8 @@ class Masks:
         keys = private.computed_once(random_bits(salts, self.keys))
         order = sorted(range(like.dim()), key=lambda dim: -private.size_hint(like.stride(dim)))
         counter = torch.arange(like.numel(), dtype=torch.int32, device=like.device).view([like.shape[d] for d in order])
-        return random_bits(counter.permute([order.index(dim) for dim in range(like.dim())]), keys) < _threshold(keep)
+        bits = random_bits(counter.permute([order.index(dim) for dim in range(like.dim())]), keys)
+        return bits < min(round(keep * 2**32), 2**32 - 1) - 2**31
 
     def bernoulli_(self, x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
         return x.copy_(self._mask(x, p)) if generator is None and _fits(x, p) else NotImplemented
@@ -58,9 +55,14 @@ def _fits(x: Tensor, p: float) -> bool:
 
 
 def fill(x: Tensor, keep: float) -> Tensor:
-    """Eagerly, a mask comes from NumPy's fastest generator, seeded by one draw from torch's."""
-    seed = int(torch.empty((), dtype=torch.int64).random_())
-    bits = np.random.SFC64(seed).random_raw((x.numel() + 1) // 2).view(np.int32)[: x.numel()]
-    mask = torch.from_numpy((bits < _threshold(keep)).view(np.uint8))
+    """Eagerly, a mask comes from NumPy's fastest generator, seeded by one draw from torch's.
+
+    An element is kept if a uniform number is below `keep`. Its first byte settles that in 255 cases of 256.
+    """
+    source = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_()))
+    first, (limit, rest) = source.random_raw(-(-x.numel() // 8)).view(np.uint8)[: x.numel()], divmod(keep * 256, 1)
+    kept, ties = first < int(limit), np.flatnonzero(first == int(limit))
+    kept[ties] = source.random_raw(len(ties)) < rest * 2.0**64
+    mask = torch.from_numpy(kept.view(np.uint8))
     dense = x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last))
     return x.copy_(mask.as_strided(x.shape, x.stride()) if dense else mask.view(x.shape))

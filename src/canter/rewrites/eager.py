@@ -17,7 +17,7 @@ from canter.rewrites.layout import EAGERLY, Layouts
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_DETOUR = 1 << 21  # what each product's call through Python costs, in multiplications that oneDNN would speed up
+_DETOUR = 1 << 20  # what each product's call through Python costs, in multiplications that oneDNN would speed up
 _CALLS = 15  # in a usual pass, for each parameter
 
 

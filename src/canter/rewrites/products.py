@@ -11,7 +11,7 @@ from torch import Tensor
 from canter.compiled import private
 from canter.rewrites import tiles
 
-LARGE = 1 << 21  # multiplications from which oneDNN's set-up is repaid
+LARGE = 1 << 22  # multiplications from which oneDNN's set-up is repaid
 _TINY, _SMALL = 1 << 17, 1 << 24
 _LONG = 1024  # with a longer side, the operands of a small product begin to leave the cache
 
@@ -36,6 +36,13 @@ def _dense(b: Tensor) -> Tensor:
     return b.t() if b.is_contiguous() else b.t().contiguous()
 
 
+def _by_rows(x: Tensor) -> Tensor:
+    """`x.contiguous()`. Shuffling one pixel's channels is a transposition, and three times as fast as torch's copy."""
+    if x.is_contiguous() or not x.t().is_contiguous():
+        return x.contiguous()
+    return torch.channel_shuffle(x.t().view(1, 1, 1, -1).permute(0, 3, 1, 2), x.shape[1]).view(x.shape)
+
+
 def _moved(a: Tensor, b: Tensor) -> float:
     """The cost in copied elements of what comes before oneDNN's product: it packs `b`, and takes only a dense `a`."""
     return private.size_hint(b.numel()) / 4 + (not a.is_contiguous()) * private.size_hint(a.numel())
@@ -44,16 +51,17 @@ def _moved(a: Tensor, b: Tensor) -> float:
 def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, traced: bool = False) -> Tensor:
     """Turned round, if transposing the result is less work than preparing the operands."""
     linear: Any = torch.ops.canter.linear if traced else private.onednn_linear
+    by_rows: Any = Tensor.contiguous if traced else _by_rows
     if _moved(a, b) <= _moved(b.t(), a.t()) + 2 * private.size_hint(a.shape[0] * b.shape[1]):
-        return linear(a.contiguous(), _dense(b), None if bias is None else bias.contiguous())
-    result = linear(b.t().contiguous(), _dense(a.t()), None).t().contiguous()
+        return linear(by_rows(a), _dense(b), None if bias is None else bias.contiguous())
+    result = by_rows(linear(by_rows(b.t()), _dense(a.t()), None).t())
     result = private.computed_once(result) if traced else result
     return result if bias is None else result + bias
 
 
 def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor], Tensor]:
     """a ↦ a @ b, for many dense `a` like this one. With `b` laid out by rows, oneDNN need not pack it each time."""
-    if not suits(like, b, LARGE // 2):
+    if not suits(like, b, LARGE // 4):
         return lambda a: a @ b
     return partial(private.onednn_linear, weight=b.contiguous().t(), bias=None)
 

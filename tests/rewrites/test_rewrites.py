@@ -66,6 +66,7 @@ CASES = {
     "groups": (lambda x, w: F.max_pool2d(F.conv2d(x, w, None, 2, 1, 1, 2), (3, 2)), [(16, 16, 23, 23), (32, 8, 3, 3)]),
     "overlap": (lambda x, w: F.max_pool2d(F.conv2d(x, w, padding="same"), 3, 2), [(16, 16, 13, 13), (32, 16, 3, 3)]),
     "1-d": (lambda x, w: F.max_pool1d(F.conv1d(x, w, None, 2, 3, 2), 3).view(16, -1), [(16, 24, 201), (32, 24, 5)]),
+    "average": (lambda x, w: F.adaptive_avg_pool2d(F.conv2d(x, w), 1).relu_(), [(16, 16, 13, 13), (32, 16, 3, 3)]),
     "indices": (lambda x: x[torch.tensor([0, -1, 0])].gather(1, torch.tensor([[2], [0], [1]])), [(4, 3)]),
 }
 
@@ -93,6 +94,14 @@ def test_values_and_gradients(case, where):
 def test_tiles_at_any_size_and_layout(sizes, left, right):
     a, b = left(*sizes[:2]), right(*sizes[1:])
     product = tiles.oriented(a, b)
+    torch.testing.assert_close(product, a @ b, rtol=1e-4, atol=1e-4)
+    assert product.is_contiguous()
+
+
+@given(st.lists(st.integers(1, 70), min_size=3, max_size=3), st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS))
+def test_onednn_at_any_size_and_layout(sizes, left, right):
+    a, b = left(*sizes[:2]), right(*sizes[1:])
+    product = products.onednn(a, b)
     torch.testing.assert_close(product, a @ b, rtol=1e-4, atol=1e-4)
     assert product.is_contiguous()
 
@@ -125,6 +134,21 @@ def test_a_convolutional_net_as_native_code():
     )  # fmt: skip
     data = torch.randn(46, 3, 24, 24), torch.randint(3, (46,))
     against_plain(model, data, 23, lambda m: sgd(m, 0.01), compile=True, close={"rtol": 1e-3, "atol": 1e-4})
+
+
+class WritesEarly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = nn.Conv2d(1, 16, 1), nn.Conv2d(16, 32, 3)
+
+    def forward(self, x):
+        x = self.small(x)
+        x.view(len(x), -1)[:, ::3] = 0
+        return self.large(x).mean((2, 3))
+
+
+def test_a_write_through_a_view_before_the_first_large_convolution(compile):
+    against_plain(WritesEarly(), (torch.randn(32, 1, 14, 14), torch.randint(32, (32,))), 16, compile=compile)
 
 
 def test_one_row_in_bf16_is_summed_in_fp32():
@@ -213,6 +237,12 @@ def test_a_write_through_a_view_of_a_transposed_input_s_result(layer, shape):
 class Masked(nn.Linear):
     def forward(self, x):
         return torch.stack([F.dropout(x, 0.3), F.dropout(x, 0.3)], 1) * self.weight
+
+
+@pytest.mark.parametrize("keep", [0.001, 0.5, 0.7, 0.9, 0.999])
+def test_an_eager_mask_keeps_a_share_finer_than_a_byte(keep):
+    mask = dropout.fill(torch.empty(4_000_003), keep)
+    assert stats.binomtest(int(mask.double().sum()), len(mask), keep).pvalue > 1e-4
 
 
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.inductor)])

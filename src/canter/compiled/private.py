@@ -192,6 +192,16 @@ def is_channels_last(tensor: Tensor) -> bool:
     return torch._prims_common.suggest_memory_format(tensor) == torch.channels_last
 
 
+def signature(op: Any) -> str:
+    """An operation's schema, without its name."""
+    return "(" + str(op._schema).partition("(")[2]
+
+
+def undecomposed() -> Any:
+    """While tracing: dispatch as eager code does, past the decompositions that are written in Python."""
+    return torch._C._DisablePythonDispatcher()
+
+
 def version(tensor: Tensor) -> int:
     """Grows with each write in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from canter import nested
 from canter.compiled import private
 from canter.rewrites import dropout, gru, products
-from canter.rewrites.layout import EAGERLY, Layouts
+from canter.rewrites.layout import AVERAGES, EAGERLY, Layouts
 
 T = TypeVar("T")
 aten = torch.ops.aten
 _DETOUR = 1 << 20  # what each product's call through Python costs, in multiplications that oneDNN would speed up
+_RECURRENT: dict[Any, Any] = {torch.gru: gru.gru}
 _CALLS = 15  # in a usual pass, for each parameter
 
 
@@ -117,9 +118,11 @@ class Tuning:
         if cost is None and self.off:
             self.cost = Cost(small=False)
         elif cost is None:
-            self.watchers = _Survey(), Layouts(False, EAGERLY)
-        elif cost.layouts or self.recurs:
-            self.watchers = None, Layouts(True, EAGERLY if cost.layouts else math.inf, {torch.gru: gru.gru}, False)
+            self.watchers = _Survey(), Layouts(False, 1)
+        elif cost.layouts:  # small convolutions too, since operations on a mix of layouts are slow
+            self.watchers = None, Layouts(True, 1, AVERAGES | _RECURRENT, False)
+        elif self.recurs:
+            self.watchers = None, Layouts(True, math.inf, _RECURRENT, False)
         if cost is not None and (cost.kernels or self.recurs):
             if not self.holding:
                 self.stack.enter_context(_KERNELS.installed())
@@ -140,8 +143,7 @@ class Tuning:
             if self.recurs:  # the calls in torch's loop over time are neither compiled nor made again
                 self.cost.calls = min(self.cost.calls, _CALLS * len(list(self.model.parameters())))
             self.cost.kernels |= survey.gain > 0
-            self.cost.layouts = (
-                layouts.convolves and layouts.safe() and not survey.foreign and self.device.type == "cpu"
-            )
+            safe = layouts.safe() and not survey.foreign and self.device.type == "cpu"
+            self.cost.layouts = safe and layouts.largest >= EAGERLY
             self.surveyed(self.cost)
         self.watchers = None, None

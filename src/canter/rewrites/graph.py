@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from canter.compiled import private
-from canter.rewrites import norm, patches, products
+from canter.rewrites import norm, patches, products, stock
 from canter.rewrites.bounds import Bounds
 from canter.rewrites.dropout import Masks
 from canter.rewrites.layout import IN_A_GRAPH, Layouts
@@ -30,9 +30,9 @@ class Rewrites(private.DispatchMode):
         masks, pools, on_cpu = Masks(), Pools(), device.type == "cpu"
         self.bounds, self.checksums = Bounds(), Checksums()
         self.guards = on_cpu
-        pooling = {F.max_pool2d: pools.max_pool2d, F.max_pool1d: pools.max_pool1d}
-        self.layouts = Layouts(layouts, IN_A_GRAPH, pooling if on_cpu else None)
-        self.table: dict[Any, Any] = {
+        layers = {F.max_pool2d: pools.max_pool2d, F.max_pool1d: pools.max_pool1d, F.interpolate: stock.interpolate}
+        self.layouts = Layouts(layouts, IN_A_GRAPH, layers if on_cpu else None)
+        self.table: dict[Any, Any] = stock.REWRITES | {
             aten.mm.default: products.mm,
             aten.addmm.default: products.addmm,
             aten.convolution.default: patches.forward,

@@ -22,9 +22,10 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _suits(x: Tensor, weight: Tensor, least: float) -> bool:
-    work = private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1]))
-    return x.dim() == weight.dim() and x.dtype != torch.float64 and work >= least and (x.is_cpu or x.dim() == 4)
+def _work(x: Tensor, weight: Tensor) -> int:
+    """A convolution's multiplications, or 0 if its layout is best left alone."""
+    suits = x.dim() == weight.dim() and x.dtype != torch.float64 and (x.is_cpu or x.dim() == 4)
+    return private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1])) if suits else 0
 
 
 def _conv2d(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +42,14 @@ def _conv1d(
     return torch.conv2d(wide, weight.unsqueeze(2), bias, (1, stride), (0, padding), (1, dilation), groups).squeeze(2)
 
 
+def _global_average(x: Tensor, output_size: Any) -> Any:
+    """torch's own gives a gradient that is not channels-last, and the layers before it then take far longer."""
+    if output_size not in (1, (1, 1), [1, 1]) or x.dim() != 4 or not x.numel() or not private.is_channels_last(x):
+        return NotImplemented
+    return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None].clone()
+
+
+AVERAGES = {F.adaptive_avg_pool2d: _global_average}
 _CONVOLUTIONS: dict[Any, Callable[..., Any]] = {torch.conv2d: _conv2d, torch.conv1d: _conv1d}
 
 
@@ -54,12 +63,13 @@ class Layouts(TorchFunctionMode):
         super().__init__()
         self.active, self.least, self.more = active, least, more or {}
         self.convolves = self.reads_layout = False
+        self.largest = 0
         self.views: list[tuple[Tensor, int]] | None = [] if watch else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rewrite = kwargs or {}, self.more.get(func)
-        if func in _CONVOLUTIONS and len(args) > 1 and _suits(args[0], args[1], self.least):
-            self.convolves, rewrite = True, _CONVOLUTIONS[func]
+        if func in _CONVOLUTIONS and len(args) > 1 and (work := _work(args[0], args[1])) >= self.least:
+            self.convolves, self.largest, rewrite = True, max(self.largest, work), _CONVOLUTIONS[func]
         if self.active and rewrite and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:
             return result
         if func is F.batch_norm and args and args[0].dim() == 3 and not args[0].is_contiguous():

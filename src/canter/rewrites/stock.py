@@ -1,0 +1,74 @@
+"""Operations that keep torch's own CPU kernel in a graph.
+
+The compiler would write them as gathers and scatters of single elements, which take 2 to 10 times as long.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from canter import nested
+from canter.compiled import private
+
+aten = torch.ops.aten
+_LARGE = 1 << 13  # elements from which a call of its own is repaid
+_library = torch.library.Library("canter", "FRAGMENT")
+
+
+def _is_large(x: Tensor) -> bool:
+    return x.is_cpu and x.is_floating_point() and private.size_hint(x.numel()) >= _LARGE
+
+
+def _is_large_image(x: Tensor) -> bool:
+    return _is_large(x) and x.dim() == 4 and x.shape[1] > 1 and private.is_channels_last(x)
+
+
+def _run(op: Any, image: int, *args: Any, **kwargs: Any) -> Any:
+    """Results lie as the image does, on which torch's real and traced kernels do not always agree."""
+    last = args[image].dim() == 4 and private.is_channels_last(args[image])
+
+    def laid_out(result: Tensor) -> Tensor:
+        return (
+            result.contiguous(memory_format=torch.channels_last) if last and result.dim() == 4 else result.contiguous()
+        )
+
+    return nested.on_tensors(laid_out, op(*args, **kwargs))
+
+
+def _hidden(name: str, suits: Callable[[Tensor], bool], image: int = 0) -> dict[Any, Any]:
+    """A rewrite to the same operation under a name that the compiler does not know. Argument `image` decides."""
+    op = getattr(aten, name).default
+    _library.define(name + private.signature(op))
+    for device in ("CPU", "Meta"):
+        _library.impl(name, partial(_run, op, image), device)
+    twin = getattr(torch.ops.canter, name).default
+    return {op: lambda *args, **kwargs: twin(*args, **kwargs) if suits(args[image]) else NotImplemented}
+
+
+def _suits_group_norm(x: Tensor) -> bool:
+    return _is_large_image(x) and x.dtype == torch.float32
+
+
+REWRITES = (
+    _hidden("max_pool2d_with_indices", _is_large_image)
+    | _hidden("max_pool2d_with_indices_backward", _is_large_image, 1)
+    | _hidden("native_group_norm", _suits_group_norm)
+    | _hidden("native_group_norm_backward", _suits_group_norm, 1)
+)
+for _name in ("im2col", "col2im", "unfold_backward"):
+    REWRITES |= _hidden(_name, _is_large)
+for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
+    REWRITES |= _hidden(f"upsample_{_name}", _is_large) | _hidden(f"upsample_{_name}_backward", _is_large)
+
+
+def interpolate(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Tracing would take it apart before any rewrite saw it. Only that works on sizes that vary."""
+    numbers = [*x.shape, *nested.leaves((args, kwargs))]
+    if not x.is_cpu or any(isinstance(number, (torch.SymInt, torch.SymFloat, Tensor)) for number in numbers):
+        return NotImplemented
+    with private.undecomposed():
+        return F.interpolate(x, *args, **kwargs)

@@ -48,6 +48,11 @@ def pooled_and_not(x):
     return F.max_pool2d(x, 2).sum((2, 3)) + x.mean((2, 3))
 
 
+def normed(x, weight, scale):
+    x = F.batch_norm(F.conv1d(x, weight, padding="same", dilation=2), None, None, scale, training=True).relu_()
+    return F.adaptive_avg_pool1d(F.group_norm(x, 4, scale).sin(), 1)
+
+
 IMAGES = torch.randn(8, 3, 17, 15, generator=torch.Generator().manual_seed(0))
 CASES = {
     "large product": (F.linear, [(70, 300), (260, 300), (260,)]),
@@ -67,6 +72,9 @@ CASES = {
     "overlap": (lambda x, w: F.max_pool2d(F.conv2d(x, w, padding="same"), 3, 2), [(16, 16, 13, 13), (32, 16, 3, 3)]),
     "1-d": (lambda x, w: F.max_pool1d(F.conv1d(x, w, None, 2, 3, 2), 3).view(16, -1), [(16, 24, 201), (32, 24, 5)]),
     "average": (lambda x, w: F.adaptive_avg_pool2d(F.conv2d(x, w), 1).relu_(), [(16, 16, 13, 13), (32, 16, 3, 3)]),
+    "mean": (lambda x, w: F.conv2d(x, w).mean((-1, 2), True).relu_(), [(16, 16, 13, 13), (32, 16, 3, 3)]),
+    "other mean": (lambda x, w: torch.mean(F.conv2d(x, w), dim=2), [(16, 16, 13, 13), (32, 16, 3, 3)]),
+    "1-d norms": (normed, [(16, 24, 201), (32, 24, 4), (32,)]),
     "indices": (lambda x: x[torch.tensor([0, -1, 0])].gather(1, torch.tensor([[2], [0], [1]])), [(4, 3)]),
 }
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from canter import nested
 from canter.compiled import private
-from canter.rewrites import dropout, gru, products
-from canter.rewrites.layout import AVERAGES, EAGERLY, Layouts
+from canter.rewrites import dropout, gru, keeping, products
+from canter.rewrites.layout import EAGERLY, Layouts
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -120,7 +120,7 @@ class Tuning:
         elif cost is None:
             self.watchers = _Survey(), Layouts(False, 1)
         elif cost.layouts:  # small convolutions too, since operations on a mix of layouts are slow
-            self.watchers = None, Layouts(True, 1, AVERAGES | _RECURRENT, False)
+            self.watchers = None, Layouts(True, 1, _RECURRENT, False, keeping.REWRITES)
         elif self.recurs:
             self.watchers = None, Layouts(True, math.inf, _RECURRENT, False)
         if cost is not None and (cost.kernels or self.recurs):

@@ -35,21 +35,13 @@ def _conv2d(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _conv1d(
     x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Any:
-    if isinstance(padding, str):
-        return NotImplemented
-    stride, padding, dilation = (value if isinstance(value, int) else value[0] for value in (stride, padding, dilation))
+    stride, dilation = ((1, value if isinstance(value, int) else value[0]) for value in (stride, dilation))
+    if not isinstance(padding, str):
+        padding = (0, padding if isinstance(padding, int) else padding[0])
     wide = _channels_last(x.unsqueeze(2))
-    return torch.conv2d(wide, weight.unsqueeze(2), bias, (1, stride), (0, padding), (1, dilation), groups).squeeze(2)
+    return torch.conv2d(wide, weight.unsqueeze(2), bias, stride, padding, dilation, groups).squeeze(2)
 
 
-def _global_average(x: Tensor, output_size: Any) -> Any:
-    """torch's own gives a gradient that is not channels-last, and the layers before it then take far longer."""
-    if output_size not in (1, (1, 1), [1, 1]) or x.dim() != 4 or not x.numel() or not private.is_channels_last(x):
-        return NotImplemented
-    return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None].clone()
-
-
-AVERAGES = {F.adaptive_avg_pool2d: _global_average}
 _CONVOLUTIONS: dict[Any, Callable[..., Any]] = {torch.conv2d: _conv2d, torch.conv1d: _conv1d}
 
 
@@ -57,17 +49,26 @@ class Layouts(TorchFunctionMode):
     """While `active`, convolutions give channels-last outputs, and a `.view` that their layout forbids copies.
 
     That is safe unless the model reads strides, or writes through a view. `safe()` says whether it did.
+    `more` are other rewrites, and `after` are some that apply only from the first such convolution on.
     """
 
-    def __init__(self, active: bool, least: float, more: dict[Any, Any] | None = None, watch: bool = True) -> None:
+    def __init__(
+        self,
+        active: bool,
+        least: float,
+        more: dict[Any, Any] | None = None,
+        watch: bool = True,
+        after: dict[Any, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.active, self.least, self.more = active, least, more or {}
+        self.after = after or {}
         self.convolves = self.reads_layout = False
         self.largest = 0
         self.views: list[tuple[Tensor, int]] | None = [] if watch else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rewrite = kwargs or {}, self.more.get(func)
+        kwargs, rewrite = kwargs or {}, self.more.get(func) or (self.convolves and self.after.get(func))
         if func in _CONVOLUTIONS and len(args) > 1 and (work := _work(args[0], args[1])) >= self.least:
             self.convolves, self.largest, rewrite = True, max(self.largest, work), _CONVOLUTIONS[func]
         if self.active and rewrite and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:

@@ -11,7 +11,7 @@ from support import Scale, against_plain, classes, hook, mean_of_model, mlp, sgd
 from torch import nn
 
 import canter
-from canter import metrics, schedules
+from canter import metrics, optimizers, schedules
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 5])
@@ -244,6 +244,16 @@ def test_a_non_finite_step_is_named_and_leaves_the_weights(fault, compile):
     with pytest.raises(canter.NonFiniteError, match=f"(?i){fault}.* at step 3"):
         fitted.fit(rows, epochs=1, batch_size=1, shuffle=False)
     assert fitted.step == 2 and model.w.isfinite()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
+def test_a_void_update_leaves_the_weights_under_any_optimizer(kind):
+    weight = torch.ones(3, requires_grad=True)
+    optimizer = kind([weight])
+    for void in (True, False, True):
+        before, weight.grad = weight.detach().clone(), torch.full((3,), math.nan if void else 1.0)
+        optimizers.step(optimizer, unless=torch.tensor(void))
+        assert weight.equal(before) == void
 
 
 def test_non_finite_steps_can_be_skipped_and_are_counted(compile):

@@ -14,15 +14,18 @@ from canter.state import is_sharded, local_part, parameters, steps_to_host
 _FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg", optim.Adagrad: "sum"}
 
 
+def _closure(optimizer: Optimizer) -> inspect.Parameter | None:
+    return inspect.signature(type(optimizer).step).parameters.get("closure")
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
+    return (closure := _closure(optimizer)) is not None and closure.default is inspect.Parameter.empty
 
 
 def may_want_closure(optimizer: Optimizer) -> bool:
     """Other people's optimizers, such as SAM, often need one that their signature makes optional."""
     foreign = type(optimizer) not in RULES and not type(optimizer).step.__module__.startswith("torch.")
-    return foreign and "closure" in inspect.signature(type(optimizer).step).parameters
+    return foreign and _closure(optimizer) is not None
 
 
 def rates(optimizer: Optimizer, name: str) -> dict[str, float]:
@@ -93,10 +96,10 @@ def _can_fuse(optimizer: Optimizer) -> bool:
 def step(optimizer: Optimizer, unless: Tensor | None = None) -> None:
     """`optimizer.step()`, fused if the user left that open. On a GPU, only to be void where `unless` is true."""
     plain = unless is None and not parameters(optimizer)[0].is_cpu
-    if plain or private.is_observed(optimizer) or not _can_fuse(optimizer):
-        optimizer.step()
-    else:
+    if not plain and not private.is_observed(optimizer) and _can_fuse(optimizer):
         private.fused_step(optimizer, None if unless is None else unless.float())
+    elif unless is None or not unless:  # this waits for the GPU: the optimizer's own step cannot be made void
+        optimizer.step()
 
 
 def hand_back(optimizer: Optimizer) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from canter import criterion, data, evaluation, modes, state
 from canter.compiled.learner import CompiledLearner
 from canter.data.columns import Placement
+from canter.data.orders import Order
 from canter.data.rows import Arrays
 from canter.data.source import Context, Source
 from canter.history import Figures
@@ -76,7 +77,7 @@ class Rig:
             size = min(_EVAL_ROWS, _EVAL_BYTES // source.columns.row_bytes)
             # A token takes few bytes and may unfold into very many, so only rows of floats are judged by their size.
             if size > self.batch_size and source.columns.starts_with_floats and not self.hooks.by_call["on_eval_batch"]:
-                return self.open(given, size)
+                return Arrays(given, source.context, Order(len(source.columns), size, source.context), source.columns)
         return source
 
     def evaluate(self, source: Source, give_up: Callable[[], Any]) -> Figures | None:

@@ -27,7 +27,7 @@ class Cost:
     """What one forward and backward is made of."""
 
     calls: int = 0
-    bytes: int = 0  # read and written by all but products and convolutions, which compiling does not speed up
+    bytes: int = 0  # read and written by all but products and library layers, which compiling does not speed up
     kernels: bool = False  # it has products or masks large enough for our kernels
     layouts: bool = False
     small: bool = True  # every operation is over before a second thread could help
@@ -51,7 +51,8 @@ class _Survey(private.DispatchMode):
             layer = any(word in func.name() for word in ("convolution", "rnn", "attention"))
             heavy = layer or "mm" in func.name() or "embedding" in func.name()
             given, made = nested.tensors(args), nested.tensors(result)
-            self.cost.bytes += sum(t.numel() * t.element_size() for t in (made if heavy else given + made))
+            moved = [] if "rnn" in func.name() else made if heavy else given + made
+            self.cost.bytes += sum(t.numel() * t.element_size() for t in moved)
             largest = max((t.numel() for t in given + made), default=0)
             terms = min(*given[-2].shape, given[-1].shape[-1]) if func.name().endswith("mm") and given[-1].dim() else 1
             self.cost.small &= not layer and largest * terms <= private.SMALL

@@ -81,14 +81,14 @@ def _can_fuse(optimizer: Optimizer) -> bool:
         chosen = group["foreach"] is not None or group["fused"] is False or group["differentiable"]
         if chosen or group.get("capturable") or isinstance(group["lr"], Tensor):
             return False
-        stateless = not group.get("momentum", True)
+        stateless = key == "momentum_buffer" and not group["momentum"]
         for p in group["params"]:
             if (grad := p.grad) is None:
                 continue
             if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or not _alike(p, grad):
                 return False
             buffer = None if stateless else optimizer.state.get(p, {}).get(key)
-            if not stateless and (buffer is None or not _alike(p, buffer)):
+            if not stateless and (buffer is None or not _alike(p, buffer) or buffer.dtype is not dtype):
                 return False
     return True
 

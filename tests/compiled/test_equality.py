@@ -65,6 +65,23 @@ def test_any_optimizer_model_batch_size_and_accumulation(kind, data):
         assert fitted.plan.compiled == compile
 
 
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad])
+def test_a_group_may_hold_keys_of_the_user_s_own(kind):
+    def make(model):
+        return kind([{"params": model.parameters(), "lr_decay": 0.5, "betas": (0.1, 0.2)}], lr=0.01)
+
+    against_plain(mlp(), classes(), 8, make, compile=False)
+
+
+def test_adagrad_whose_model_is_cast_after_it_was_made():
+    def make(model):
+        optimizer = optim.Adagrad(model.parameters())
+        model.double()
+        return optimizer
+
+    against_plain(mlp(), classes(dtype=torch.float64), 8, make, compile=False)
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()

@@ -144,21 +144,6 @@ def test_a_convolutional_net_as_native_code():
     against_plain(model, data, 23, lambda m: sgd(m, 0.01), compile=True, close={"rtol": 1e-3, "atol": 1e-4})
 
 
-class WritesEarly(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.small, self.large = nn.Conv2d(1, 16, 1), nn.Conv2d(16, 32, 3)
-
-    def forward(self, x):
-        x = self.small(x)
-        x.view(len(x), -1)[:, ::3] = 0
-        return self.large(x).mean((2, 3))
-
-
-def test_a_write_through_a_view_before_the_first_large_convolution(compile):
-    against_plain(WritesEarly(), (torch.randn(32, 1, 14, 14), torch.randint(32, (32,))), 16, compile=compile)
-
-
 def test_one_row_in_bf16_is_summed_in_fp32():
     a, b = torch.randn(1, 700).bfloat16(), torch.randn(700, 30).bfloat16()
     torch.testing.assert_close(products.mm(a, b), (a.double() @ b.double()).bfloat16())

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from support import against_plain, sgd, trainer
 from torch import nn
 
+import canter
 from canter.compiled import private
 from canter.rewrites.graph import Rewrites
 
 CASES = {
     "max_pool2d_with_indices": partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
-    "native_group_norm": partial(F.group_norm, num_groups=3),
     "im2col": partial(F.unfold, kernel_size=(2, 3), padding=1),
     "col2im": lambda x: F.fold(x.flatten(2), (14, 16), 2),
     "unfold_backward": lambda x: x.unfold(2, 3, 2) * 2,
@@ -57,9 +57,18 @@ def decoder():
 
 
 @pytest.mark.inductor
-def test_as_native_code():
+def test_as_native_code(builds):
     data = torch.randn(32, 3, 18, 18), torch.randint(8, (32,))
     against_plain(decoder(), data, 16, lambda m: sgd(m, 0.01), compile=True, close={"rtol": 1e-3, "atol": 1e-4})
+    assert "canter.upsample_bilinear2d_backward" in builds[0].code
+
+
+def test_a_fractional_scale():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=2.1), nn.AdaptiveMaxPool2d(3), nn.Flatten())
+    against_plain(model, (torch.randn(8, 3, 4, 4), torch.randint(36, (8,))), 4, compile=True)
+    batches = [(torch.randn(4, 3, size, size), torch.randint(36, (4,))) for size in (4, 5, 6, 7)]
+    with pytest.raises(canter.CompileError, match="fractional"):
+        trainer(model, compile=True).fit(batches, epochs=3)
 
 
 def test_images_of_many_sizes():

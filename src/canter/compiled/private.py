@@ -120,9 +120,9 @@ def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
     """The kernel that SGD, Adagrad, Adam or AdamW calls with `fused=True`, without the Python around it."""
     for group in optimizer.param_groups:
         params = [p for p in group["params"] if p.grad is not None]
-        if params and "betas" in group:
+        if params and isinstance(optimizer, torch.optim.Adam):
             _fused_adam(group, params, [optimizer.state[p] for p in params], unless)
-        elif params and "lr_decay" in group:
+        elif params and isinstance(optimizer, torch.optim.Adagrad):
             _fused_adagrad(group, params, [optimizer.state[p] for p in params])
         elif params:
             buffers = [optimizer.state[p]["momentum_buffer"] for p in params] if group["momentum"] else []
@@ -180,9 +180,14 @@ def autograd_on() -> Iterator[None]:
         yield
 
 
+def is_mapped() -> bool:
+    """Whether this runs under `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether this runs under `torch.func`, batched or forward-mode differentiation, or hooks on saved tensors."""
-    mapped = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    mapped = is_mapped() or torch._C._functorch.is_legacy_batchedtensor(tensor)
     hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     return mapped or hooked or torch.autograd.forward_ad._current_level >= 0
 

@@ -31,7 +31,8 @@ class Rewrites(private.DispatchMode):
         self.bounds, self.checksums = Bounds(), Checksums()
         self.guards = on_cpu
         layers = {F.max_pool2d: pools.max_pool2d, F.max_pool1d: pools.max_pool1d, F.interpolate: stock.interpolate}
-        self.layouts = Layouts(layouts, IN_A_GRAPH, layers if on_cpu else None)
+        after = {F.group_norm: norm.group}
+        self.layouts = Layouts(layouts, IN_A_GRAPH, layers, after=after) if on_cpu else Layouts(layouts, IN_A_GRAPH)
         self.table: dict[Any, Any] = stock.REWRITES | {
             aten.mm.default: products.mm,
             aten.addmm.default: products.addmm,

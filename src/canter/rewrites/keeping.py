@@ -1,4 +1,4 @@
-"""Layers that, in eager steps, would leave channels-last. Their neighbours would then take several times as long."""
+"""Layers that need help to stay channels-last in eager steps. A mix of layouts takes several times as long."""
 
 from functools import partial
 from typing import Any
@@ -12,9 +12,16 @@ def _is_last(x: Tensor) -> bool:
     return x.dim() in (3, 4) and x.stride(1) == 1 and not x.is_contiguous()
 
 
-def _as_image(norm: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _batch_norm(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch knows the layout only in four dimensions."""
-    return norm(x.unsqueeze(2), *args, **kwargs).squeeze(2) if x.dim() == 3 and _is_last(x) else NotImplemented
+    return F.batch_norm(x.unsqueeze(2), *args, **kwargs).squeeze(2) if x.dim() == 3 and _is_last(x) else NotImplemented
+
+
+def _group_norm(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's channels-last kernel is imprecise far from zero, and crashes if its input needs no gradient."""
+    if not _is_last(x):
+        return NotImplemented
+    return F.group_norm(x.contiguous(), *args, **kwargs).movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
@@ -32,8 +39,8 @@ def _pool(dims: tuple[int, ...], x: Tensor, output_size: Any) -> Any:
 
 
 REWRITES: dict[Any, Any] = {
-    F.batch_norm: partial(_as_image, F.batch_norm),
-    F.group_norm: partial(_as_image, F.group_norm),
+    F.batch_norm: _batch_norm,
+    F.group_norm: _group_norm,
     F.adaptive_avg_pool1d: partial(_pool, (2,)),
     F.adaptive_avg_pool2d: partial(_pool, (2, 3)),
     Tensor.mean: _mean,

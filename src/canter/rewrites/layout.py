@@ -25,7 +25,9 @@ def _channels_last(x: Tensor) -> Tensor:
 def _work(x: Tensor, weight: Tensor) -> int:
     """A convolution's multiplications, or 0 if its layout is best left alone."""
     suits = x.dim() == weight.dim() and x.dtype != torch.float64 and (x.is_cpu or x.dim() == 4)
-    return private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1])) if suits else 0
+    if not suits or private.is_mapped():
+        return 0
+    return private.size_hint(x.numel()) * weight.numel() // max(1, private.size_hint(x.shape[1]))
 
 
 def _conv2d(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +80,7 @@ class Layouts(TorchFunctionMode):
                 return func(*args, **kwargs).contiguous()
             self.convolves = True
         self.reads_layout |= func in _READS_LAYOUT
-        if func not in _VIEWS or not self.convolves or args[0].dim() < 3:
+        if func not in _VIEWS or not self.convolves or args[0].dim() < 2:
             return func(*args, **kwargs)
         if self.active and func is Tensor.view_as:
             result = args[0].reshape_as(*args[1:], **kwargs)

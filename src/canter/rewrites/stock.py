@@ -13,6 +13,7 @@ from torch import Tensor
 
 from canter import nested
 from canter.compiled import private
+from canter.errors import CompileError
 
 aten = torch.ops.aten
 _LARGE = 1 << 13  # elements from which a call of its own is repaid
@@ -49,26 +50,22 @@ def _hidden(name: str, suits: Callable[[Tensor], bool], image: int = 0) -> dict[
     return {op: lambda *args, **kwargs: twin(*args, **kwargs) if suits(args[image]) else NotImplemented}
 
 
-def _suits_group_norm(x: Tensor) -> bool:
-    return _is_large_image(x) and x.dtype == torch.float32
-
-
-REWRITES = (
-    _hidden("max_pool2d_with_indices", _is_large_image)
-    | _hidden("max_pool2d_with_indices_backward", _is_large_image, 1)
-    | _hidden("native_group_norm", _suits_group_norm)
-    | _hidden("native_group_norm_backward", _suits_group_norm, 1)
-)
+REWRITES = _hidden("max_pool2d_with_indices", _is_large_image)
+REWRITES |= _hidden("max_pool2d_with_indices_backward", _is_large_image, 1)
 for _name in ("im2col", "col2im", "unfold_backward"):
     REWRITES |= _hidden(_name, _is_large)
+# At any size: under a fractional scale, torch's kernels take shortcuts that the compiler's version does not.
 for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
-    REWRITES |= _hidden(f"upsample_{_name}", _is_large) | _hidden(f"upsample_{_name}_backward", _is_large)
+    for _way in ("", "_backward"):
+        REWRITES |= _hidden(f"upsample_{_name}{_way}", lambda x: x.is_cpu and x.is_floating_point())
 
 
-def interpolate(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def interpolate(x: Tensor, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Tracing would take it apart before any rewrite saw it. Only that works on sizes that vary."""
-    numbers = [*x.shape, *nested.leaves((args, kwargs))]
-    if not x.is_cpu or any(isinstance(number, (torch.SymInt, torch.SymFloat, Tensor)) for number in numbers):
-        return NotImplemented
-    with private.undecomposed():
-        return F.interpolate(x, *args, **kwargs)
+    numbers = [*x.shape, *nested.leaves((size, scale_factor))]
+    if not any(isinstance(number, (torch.SymInt, torch.SymFloat, Tensor)) for number in numbers):
+        with private.undecomposed():
+            return F.interpolate(x, size, scale_factor, *args, **kwargs)
+    if any(isinstance(scale, float) and scale > 1 and scale % 1 for scale in nested.leaves(scale_factor)):
+        raise CompileError("the model enlarges inputs of many sizes by a fractional scale")
+    return NotImplemented

@@ -1,5 +1,7 @@
 """`shard=True`: FSDP2 splits the parameters, and torch's distributed checkpoint library stores the pieces."""
 
+import atexit
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,9 @@ from torch.optim import Optimizer
 from canter.distributed.world import World
 
 _BLOCK = 1 << 16  # parameters from which a member of a layer stack is gathered and freed by itself
+
+# A mesh keeps gloo's threads alive to the end. One that frees its last tensors as Python shuts down aborts the process.
+atexit.register(time.sleep, 0.1)
 
 
 def _mesh(world: World) -> DeviceMesh:

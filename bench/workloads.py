@@ -43,6 +43,21 @@ def conv1d():
     )  # fmt: skip
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle, self.up = (
+            nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(4, after), nn.SiLU())
+            for before, after in ((1, 16), (16, 32), (48, 16))
+        )
+        self.pool, self.grow = nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=2, mode="bilinear")
+        self.head = nn.Linear(16, 10)
+
+    def forward(self, x):
+        x = self.down(x)
+        return self.head(self.up(torch.cat([x, self.grow(self.middle(self.pool(x)))], 1)).mean((2, 3)))
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind=nn.GRU, width=128):
         super().__init__()
@@ -104,6 +119,7 @@ OTHERS = {
     "conv1d": Workload(conv1d, ADAM, 48, 64),
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),
     "large-lstm": Workload(partial(Recurrent, nn.LSTM, 384), ADAM, 96, 4),
+    "unet": Workload(UNet, ADAM, 16, 32),
     "lenet-1": Workload(lenet, SGD, 1, 512),
 }
 WORKLOADS = MAIN | OTHERS

@@ -17,7 +17,7 @@ from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import canter
-from canter.rewrites import dropout, gru, products, recurrent, tiles
+from canter.rewrites import dropout, gru, processor, products, recurrent, tiles
 from canter.rewrites.eager import Tuning
 from canter.rewrites.graph import Rewrites
 
@@ -26,7 +26,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(processor, "ONEDNN_PAYS", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(processor, "TILES_PAY", True)
 
 
 def with_gradients(fn, inputs):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, float32
 
 from canter.compiled.private import computed_once, is_channels_last
-from canter.rewrites import products, tiles
+from canter.rewrites import processor, tiles
 
 _FEW, _WIDEST = 3, 7
 
@@ -15,12 +15,8 @@ def _suits(x: Tensor, weight: Tensor, dilation: list[int], transposed: bool, gro
     plain = x.dim() == 4 and x.is_cpu and x.dtype == float32 and groups == max(dilation) == 1 and not transposed
     if not (plain and all(isinstance(size, int) for size in x.shape) and x.numel() and is_channels_last(x)):
         return False
-    return (
-        x.shape[1] <= _FEW
-        and weight.shape[3] <= _WIDEST
-        and weight.shape[0] >= tiles.LANES
-        and products.onednn_is_faster()
-    )
+    narrow = x.shape[1] <= _FEW and weight.shape[3] <= _WIDEST
+    return narrow and weight.shape[0] >= processor.LANES and processor.TILES_PAY
 
 
 def _patches(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> Tensor:

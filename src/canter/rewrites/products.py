@@ -2,33 +2,26 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from canter.compiled import private
-from canter.rewrites import tiles
+from canter.rewrites import processor, tiles
 
 LARGE = 1 << 22  # multiplications from which oneDNN's set-up is repaid
 _TINY, _SMALL = 1 << 17, 1 << 24
 _LONG = 1024  # with a longer side, the operands of a small product begin to leave the cache
 
 
-@cache
-def onednn_is_faster() -> bool:
-    """torch's BLAS on x86 is Intel's, which uses only half the vector width of other makers' processors."""
-    cpu = torch.cpu.get_capabilities()
-    ready = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
-    return ready and bool(cpu.get("avx512_f")) and "intel" not in str(cpu.get("cpu_name", "intel")).lower()
-
-
 def suits(a: Tensor, b: Tensor, least: int = LARGE) -> bool:
     if a.dim() != 2 or b.dim() != 2 or not (a.is_cpu and a.dtype == b.dtype == torch.float32):
         return False
     rows, inner, other, columns = map(private.size_hint, (*a.shape, *b.shape))
-    return inner == other and rows * inner * columns >= least and min(rows, inner, columns) >= 8 and onednn_is_faster()
+    large = rows * inner * columns >= least and min(rows, inner, columns) >= 8
+    return inner == other and large and processor.ONEDNN_PAYS
 
 
 def _dense(b: Tensor) -> Tensor:
@@ -85,7 +78,7 @@ def _is_small(a: Tensor, b: Tensor) -> bool:
         return False
     # Rows that lie a large power of two apart compete for the same few places in the cache.
     clashes = b.shape[1] % 256 == 0 and b.numel() >= 1 << 18 and a.shape[0] > 16
-    return math.prod(sizes) <= (_SMALL if max(sizes) <= _LONG else _SMALL // 4) and not clashes and onednn_is_faster()
+    return math.prod(sizes) <= (_SMALL if max(sizes) <= _LONG else _SMALL // 4) and not clashes and processor.TILES_PAY
 
 
 def fuses(a: Tensor, b: Tensor) -> bool:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from canter.compiled import private
-from canter.rewrites import scan
+from canter.rewrites import processor, scan
 
-_SMALL = 1 << 19  # rows × width², beyond which oneDNN's LSTM is the faster
+_SMALL = 1 << 19  # rows × width², beyond which oneDNN's LSTM is the faster, as it is without tiles
 _waiting: dict[int, tuple[Any, list[Tensor]]] = {}  # outputs and inputs, by the address of the ticket
 
 
@@ -88,6 +88,6 @@ def lstm(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
     if isinstance(hidden, Tensor):
         return torch.lstm(x, hidden, weights, *settings)
     _, rows, width = hidden[0].shape
-    if x.is_cpu and width == hidden[1].shape[2] and rows * width * width <= _SMALL:
+    if x.is_cpu and width == hidden[1].shape[2] and rows * width * width <= _SMALL and processor.TILES_PAY:
         return scan.layers(scan.compiled, x, list(hidden), weights, *settings)
     return _layers("lstm", x, list(hidden), weights, *settings)

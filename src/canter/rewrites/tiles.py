@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from canter.compiled.private import computed_once
+from canter.rewrites.processor import LANES
 
-LANES = 16
 _HEIGHTS = (8, 7, 6, 5, 4)
 
 

@@ -145,6 +145,16 @@ def test_a_convolutional_net_as_native_code():
     against_plain(model, data, 23, lambda m: sgd(m, 0.01), compile=True, close={"rtol": 1e-3, "atol": 1e-4})
 
 
+@pytest.mark.inductor
+def test_momentum_is_not_copied_into_a_library_product(monkeypatch):
+    monkeypatch.setattr(processor, "ONEDNN_PAYS", False)
+    monkeypatch.setattr(processor, "TILES_PAY", False)
+    model, data = nn.Linear(900, 800, bias=False), (torch.randn(32, 900), torch.randint(800, (32,)))
+    with torch.profiler.profile() as profile:
+        against_plain(model, data, 16, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9), compile=True)
+    assert {"aten::mm", "aten::addmm"} & {event.name for event in profile.events()} == {"aten::mm"}
+
+
 def test_one_row_in_bf16_is_summed_in_fp32():
     a, b = torch.randn(1, 700).bfloat16(), torch.randn(700, 30).bfloat16()
     torch.testing.assert_close(products.mm(a, b), (a.double() @ b.double()).bfloat16())

@@ -98,7 +98,8 @@ def mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     if fuses(a, b):
         return fused(a, b) if bias is None else fused(a, b) + bias
     if not suits(a, b):
-        return NotImplemented
+        # Inductor would fold a later sum, such as a momentum's, into the product, which costs a copy of the whole term.
+        return private.computed_once(torch.mm(a, b)) if bias is None and a.is_cpu else NotImplemented
     if bias is None or bias.shape == b.shape[1:]:
         return onednn(a, b, bias, traced=True)
     return onednn(a, b, traced=True) + bias

@@ -1,9 +1,11 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+# timm needs torchvision, whose builds each fit one release of torch.
+ZOO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu soak
+.PHONY: demo test lint bench gpu soak zoo
 
 demo: $(VENV)/.base
 	$(BIN)/canter demo
@@ -25,6 +27,14 @@ gpu: $(VENV)/.dev $(VENV)/.bench
 
 soak: $(VENV)/.base
 	$(BIN)/python scripts/soak.py --kills 200
+
+zoo: $(VENV)-zoo/.ready
+	$(VENV)-zoo/bin/python -m zoo $(ARGS)
+
+$(VENV)-zoo/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-zoo
+	$(VENV)-zoo/bin/pip install -q $(ZOO_TORCH) -e ".[zoo]"
+	touch $@
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

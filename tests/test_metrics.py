@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
-from support import Scale, classes, sgd, trainer
+from support import classes, trainer
 from torch import nn
 
 import canter
@@ -51,7 +51,9 @@ def test_classification_matches_scikit_learn(seed, rows, count, size, form):
     }
     for name, score in scorers.items():
         assert getattr(table, name) == pytest.approx(score(y, guess, labels=every, average=None, zero_division=0))
-        assert got[f"c/{name}"] == pytest.approx(score(y, guess, labels=np.unique(y), average="macro", zero_division=0))
+        assert got[f"c/{name}"] == pytest.approx(score(y, guess, average="macro", zero_division=0))
+        over_targets = score(y, guess, labels=np.unique(y), average="macro", zero_division=0)
+        assert table.target_averages[name] == pytest.approx(over_targets)
 
 
 @given(st.integers(0, 1000), st.integers(1, 40), st.integers(1, 3), st.integers(1, 20))
@@ -106,26 +108,11 @@ def test_every_kind_of_metric_agrees_in_training_and_validation(compile):
     ]
 
 
-def test_a_function_that_is_no_mean_is_refused():
-    model, data = Scale(), (torch.tensor([0.0, 0, 3, 4]), torch.zeros(4))
-    fitted = trainer(model, F.mse_loss, sgd(model, 0), metrics={"rmse": lambda o, t: F.mse_loss(o, t).sqrt()})
-    with pytest.raises(ValueError, match=r"'rmse'.*not a mean"):
-        fitted.evaluate(data, 4)
-
-
 def test_a_length_that_equals_the_number_of_classes():
     y = torch.randint(9, (4, 9))
     last = F.one_hot(y, 9).float()
     assert evaluate(last, y, 4, lambda o, t: F.cross_entropy(o.transpose(1, 2), t), a=metrics.Accuracy())["a"] == 1
     assert evaluate(last.transpose(1, 2), y, 4, a=metrics.Accuracy())["a"] == 1
-
-
-@pytest.mark.parametrize("squash", [torch.sigmoid, torch.clone])
-def test_single_scores_are_read_right_when_the_loss_does_not_show_how(squash):
-    logits = torch.linspace(-1, 1, 10)
-    objective = canter.Objective(lambda m, b: canter.Loss(b[0].mean(), output=squash(b[0]), target=b[1]))
-    for loss in (objective, lambda o, t: F.binary_cross_entropy(o.sigmoid(), t)):
-        assert evaluate(logits, (logits > 0).float(), 2, loss, a=metrics.Accuracy())["a"] == 1
 
 
 def test_a_function_may_view_a_convolutions_output():

@@ -154,7 +154,12 @@ def test_weighted_and_ignoring_criteria_give_one_figure_and_one_gradient(loss, c
 
 
 @pytest.mark.parametrize(
-    "loss", [nn.CrossEntropyLoss(reduction="sum"), lambda o, t: F.cross_entropy(o, t, reduction="none").sum() * 1]
+    "loss",
+    [
+        nn.CrossEntropyLoss(reduction="sum"),
+        lambda o, t: F.cross_entropy(o, t, reduction="sum"),
+        canter.summed(lambda o, t: F.cross_entropy(o, t, reduction="none").sum()),
+    ],
 )
 def test_a_summed_criterion_backpropagates_its_sum_and_reports_per_row(loss, compile):
     (x, y), model = classes(12), mlp()
@@ -252,7 +257,7 @@ def test_a_void_update_leaves_the_weights_under_any_optimizer(kind):
     optimizer = kind([weight])
     for void in (True, False, True):
         before, weight.grad = weight.detach().clone(), torch.full((3,), math.nan if void else 1.0)
-        optimizers.step(optimizer, unless=torch.tensor(void))
+        optimizers.step(optimizer, True, unless=torch.tensor(void))
         assert weight.equal(before) == void
 
 
@@ -270,11 +275,11 @@ def test_non_finite_steps_can_be_skipped_and_are_counted(compile):
     [
         (lambda o, t: 1e-3 * torch.ones(3).sum() + F.mse_loss(o, t), False),
         (lambda o, t: (1 / len(t)) * ((o - t) ** 2).sum(), False),
-        (lambda o, t: F.mse_loss(o, t, reduction="sum") / 2, True),
-        (lambda o, t: (o - t).norm() ** 2, True),
+        (canter.summed(lambda o, t: F.mse_loss(o, t, reduction="sum") / 2), True),
+        (canter.summed(lambda o, t: (o - t).norm() ** 2), True),
     ],
 )
-def test_a_sum_is_told_from_a_mean_by_what_it_does(loss, sums, compile):
+def test_a_criterion_of_ones_own_is_a_mean_unless_declared_a_sum(loss, sums, compile):
     model, (x, y) = Scale(), torch.randn(2, 12)
     twin = copy.deepcopy(model)
     history = trainer(model, loss, accumulate=3, compile=compile).fit((x, y), epochs=1, batch_size=5)

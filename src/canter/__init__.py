@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from canter import hooks, metrics, optim, schedules
-    from canter.criterion import per_row
     from canter.data.options import Batches, Precut, standardize
     from canter.errors import CompileError, NonFiniteError, PeerError, RunError
     from canter.history import History
     from canter.hooks.base import Event, Hook
+    from canter.losses.criterion import per_row, summed
+    from canter.losses.objective import Loss, Objective, Phase
     from canter.lr_finder import find_lr
-    from canter.objective import Loss, Objective, Phase
     from canter.runs.folder import Run, read_weights
     from canter.schedules import per_epoch, per_step
     from canter.trainer import Trainer
@@ -20,18 +20,18 @@ __version__ = "0.1.0"
 __all__ = [
     "Batches", "CompileError", "Event", "History", "Hook", "Loss", "NonFiniteError", "Objective", "PeerError", "Phase",
     "Precut", "Run", "RunError", "Trainer", "find_lr", "hooks", "metrics", "optim", "per_epoch", "per_row", "per_step",
-    "read_weights", "schedules", "standardize",
+    "read_weights", "schedules", "standardize", "summed",
 ]  # fmt: skip
 
 # Names load on first use, so that `canter show` never imports torch.
 _HOMES = {
-    "criterion": ["per_row"],
+    "losses.criterion": ["per_row", "summed"],
     "data.options": ["Batches", "Precut", "standardize"],
     "errors": ["CompileError", "NonFiniteError", "PeerError", "RunError"],
     "history": ["History"],
     "hooks.base": ["Event", "Hook"],
     "lr_finder": ["find_lr"],
-    "objective": ["Loss", "Objective", "Phase"],
+    "losses.objective": ["Loss", "Objective", "Phase"],
     "runs.folder": ["Run", "read_weights"],
     "schedules": ["per_epoch", "per_step"],
     "trainer": ["Trainer"],

@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from canter import state
-from canter.objective import Objective, Phase
+from canter.losses.criterion import unwrapped
+from canter.losses.objective import Objective, Phase
 from canter.runs import job
 
 
@@ -52,7 +53,7 @@ def modules(phases: dict[str, Phase], preprocess: Any) -> dict[str, nn.Module]:
     """Modules besides the model, which move to its device and are saved with it."""
     named = {"preprocess": preprocess}
     for name, phase in phases.items():
-        inner = phase.loss.fn if isinstance(phase.loss, Objective) else getattr(phase.loss, "criterion", phase.loss)
+        inner = phase.loss.fn if isinstance(phase.loss, Objective) else unwrapped(phase.loss)
         named[f"criterion:{name}"] = inner
     return {name: module for name, module in named.items() if isinstance(module, nn.Module)}
 

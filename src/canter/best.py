@@ -34,23 +34,26 @@ class Best:
         self.since = 0  # records up to this step were scored on other data
         self.record: dict[str, float] | None = None
         self.weights: dict[str, Any] | None = None
-        self.displaced: tuple[Any, Any] | None = None  # the best before a closing record, which may yet be withdrawn
+        self.rest: dict[str, Any] | None = None  # the preprocess, the criterion and whatever else goes with them
+        self.displaced: tuple[Any, Any, Any] | None = (
+            None  # the best before a closing record, which may yet be withdrawn
+        )
 
     def watch(self, name: str | None, sign: int, reset: bool, step: int) -> None:
         if name is not None and (reset or (name, sign) != (self.name, self.sign)):
             self.name, self.sign, self.record, self.weights, self.displaced = name, sign, None, None, None
-            self.since = step
+            self.since, self.rest = step, None
 
-    def offer(self, record: dict[str, float], weights: Callable[[], dict[str, Any]], closing: bool) -> None:
+    def offer(self, record: dict[str, float], copy: Callable[[], tuple[Any, Any]], closing: bool) -> None:
         score = self.sign * record.get(self.name or "", math.nan)
         if math.isfinite(score) and (self.record is None or score < self.sign * self.record[self.name or ""]):
-            self.displaced = (self.record, self.weights) if closing else None
+            self.displaced = (self.record, self.weights, self.rest) if closing else None
             self.weights = None  # free the old copy before making the new one
-            self.record, self.weights = record, weights()
+            self.record, (self.weights, self.rest) = record, copy()
 
     def settle(self, withdraw: bool) -> None:
         if withdraw and self.displaced is not None:
-            self.record, self.weights = self.displaced
+            self.record, self.weights, self.rest = self.displaced
         self.displaced = None
 
     def state_dict(self) -> dict[str, Any]:

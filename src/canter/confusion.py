@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 _WIDEST_GRID = 20
 
@@ -49,10 +50,17 @@ class Confusion:
 
     @property
     def averages(self) -> dict[str, float]:
-        """Each per-class figure, averaged over the classes that occur as targets."""
-        present = [index for index, targets in enumerate(self.support) if targets]
+        """Each per-class figure, averaged over the classes that occur as a target or a prediction."""
+        return self._averaged([targets + predicted > 0 for _, targets, predicted in self._margins])
+
+    @property
+    def target_averages(self) -> dict[str, float]:
+        """The same, over only the classes that occur as a target."""
+        return self._averaged([targets > 0 for targets in self.support])
+
+    def _averaged(self, counted: list[bool]) -> dict[str, float]:
         figures = {"recall": self.recall, "precision": self.precision, "f1": self.f1, "iou": self.iou}
-        return {name: _ratio(sum(values[i] for i in present), len(present)) for name, values in figures.items()}
+        return {name: _ratio(sum(compress(values, counted)), sum(counted)) for name, values in figures.items()}
 
     def __repr__(self) -> str:
         grid = len(self.names) <= _WIDEST_GRID

@@ -72,6 +72,7 @@ def run(fit: Fit) -> Iterator[Record]:
     closing = fit.recorder.measure(closing=True) if fit.recorder.behind else None
     if closing is not None:
         fit.recorder.announce(closing)
+    progress.unseen = fit.saver.yields and closing is not None
     fit.saver.save()
     if signal := fit.agree(halt.signal)[0]:
         halt.leave(signal)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from canter import state
+from canter import loading, state
 from canter.errors import NonFiniteError, check_counts
 from canter.hooks.base import Event, Hook
 from canter.schedules import Table
@@ -62,6 +62,7 @@ def find_lr(
         raise ValueError("find_lr needs a trainer with one optimizer.")
     rig, watch = trainer._rig, _Watch()
     (scorer,) = rig.scorers.values()
+    loading.refuse_gone_weights(rig)
     rig.join_processes()
     parts = [state.ModuleState(module) for module in (trainer.model, *rig.others.values())]
     parts.append(state.OptimizerState(trainer.optimizer, trainer.model))  # type: ignore[arg-type]

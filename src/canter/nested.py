@@ -35,20 +35,24 @@ def on_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def handed_out(tree: Any) -> Any:
-    """For other people's code: off the graph, and in the layout that it expects."""
+    """For other people's code: off the graph, and in the usual layout, whichever a graph computed it in."""
     return on_tensors(lambda t: t.detach().contiguous() if t.layout == torch.strided else t.detach(), tree)
 
 
-def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, Tensor):
-        return [tree]
+def children(tree: Any) -> list[Any] | None:
+    """What a container holds, or None for a leaf."""
     if isinstance(tree, (tuple, list)):
-        items: Iterable[Any] = tree
-    elif isinstance(tree, Mapping):
-        items = tree.values()
-    elif hasattr(tree, "__dataclass_fields__"):
-        items = [getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init]
-    else:
+        return list(tree)
+    if isinstance(tree, Mapping):
+        return list(tree.values())
+    if hasattr(tree, "__dataclass_fields__"):
+        return [getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init]
+    return None
+
+
+def leaves(tree: Any) -> list[Any]:
+    items = None if isinstance(tree, Tensor) else children(tree)
+    if items is None:
         return [tree]
     return [leaf for item in items for leaf in ((item,) if type(item) is Tensor else leaves(item))]
 
@@ -69,22 +73,6 @@ def with_tensors(tree: Any, values: Iterable[Any]) -> Any:
     return on_tensors(lambda _: next(rest), tree)
 
 
-def rows(batch: Any) -> int:
-    """How many rows a batch has, going by its target (the last element) or else its first tensor."""
-    if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.dim() else 1
-    if isinstance(batch, (tuple, list)) and batch and isinstance(batch[-1], Tensor) and batch[-1].dim():
-        return batch[-1].shape[0]
-    for tensor in tensors(batch):
-        if tensor.dim():
-            return tensor.shape[0]
-    if isinstance(batch, Mapping):
-        return rows(next(iter(batch.values()), None))
-    if isinstance(batch, (tuple, list)) and batch:
-        return len(batch[0]) if isinstance(batch[0], (tuple, list)) else len(batch)
-    return getattr(batch, "num_graphs", 1)
-
-
 def sketch(tree: Any) -> str:
     """Types and shapes, for a message."""
     if isinstance(tree, Tensor):
@@ -96,7 +84,22 @@ def sketch(tree: Any) -> str:
     return f"({', '.join(map(sketch, tree[:8]))})" if isinstance(tree, (tuple, list)) else type(tree).__name__
 
 
-def _join_tensors(parts: list[Tensor], sizes: list[int] | None) -> Any:
+def _in_order(rows: list[Any], order: Tensor | None) -> list[Any]:
+    if order is None:
+        return rows
+    _check_one_each(len(rows), order)
+    return [rows[at] for at in order.tolist()]
+
+
+def _check_one_each(count: int, order: Tensor) -> None:
+    if count != len(order):
+        raise ValueError(
+            f"The loader takes its {len(order)} rows in an order of its own, and the model gave {count} outputs, so "
+            "they cannot be put back in the data's order. Give predict a loader with no sampler."
+        )
+
+
+def _join_tensors(parts: list[Tensor], sizes: list[int] | None, order: Tensor | None) -> Any:
     if sizes is not None:
         dims = max(1, *(part.dim() for part in parts))
         if max(sizes) == 1 and parts[0].shape[:1] != (1,) and parts[0].shape[1:2] != (1,):
@@ -105,13 +108,16 @@ def _join_tensors(parts: list[Tensor], sizes: list[int] | None) -> Any:
         parts = [part[None] if size == 1 and part.dim() < dims else part for part, size in zip(parts, sizes)]
         at_0, at_1 = (all(p.shape[d : d + 1] == (n,) for p, n in zip(parts, sizes)) for d in (0, 1))
         if at_1 and not at_0:
-            joined = _join_tensors([part.transpose(0, 1) for part in parts], None)
+            joined = _join_tensors([part.transpose(0, 1) for part in parts], None, order)
             return joined.transpose(0, 1) if isinstance(joined, Tensor) else joined
     if not parts[0].dim():
         return torch.stack(parts)
-    if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
+    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return _in_order([row for part in parts for row in part], order)
+    if order is None:
         return torch.cat(parts)
-    return [row for part in parts for row in part]
+    _check_one_each(sum(map(len, parts)), order)
+    return torch.cat(parts)[order]
 
 
 def _lists_rows(parts: list[list[Any]], sizes: list[int] | None) -> bool:
@@ -121,19 +127,24 @@ def _lists_rows(parts: list[list[Any]], sizes: list[int] | None) -> bool:
     return len(set(lengths)) > 1 or not tensors(parts[0]) or (lengths == sizes and not batched)
 
 
-def join(parts: list[Any], sizes: list[int] | None = None) -> Any:
-    """Batches, of `sizes` rows if known, laid end to end. Tensors whose rows differ in shape become a list of rows."""
+def join(parts: list[Any], sizes: list[int] | None = None, order: Tensor | None = None) -> Any:
+    """Batches, of `sizes` rows if known, laid end to end. Tensors whose rows differ in shape become a list of rows.
+
+    With `order`, the rows are then taken in that order.
+    """
     first = parts[0]
     if isinstance(first, Tensor):
-        return _join_tensors(parts, sizes)
+        return _join_tensors(parts, sizes, order)
     if isinstance(first, list) and _lists_rows(parts, sizes):
-        return [row for part in parts for row in part]
+        return _in_order([row for part in parts for row in part], order)
     if isinstance(first, (tuple, list)):
-        items = [join(list(column), sizes) for column in zip(*parts, strict=True)]
+        items = [join(list(column), sizes, order) for column in zip(*parts, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
     if isinstance(first, Mapping):
-        entries = {key: join([part[key] for part in parts], sizes) for key in first}
+        entries = {key: join([part[key] for part in parts], sizes, order) for key in first}
         return type(first)(**entries) if hasattr(first, "__dataclass_fields__") else entries
     if hasattr(first, "__dataclass_fields__"):
-        return refill(first, [join(list(column), sizes) for column in zip(*map(leaves, parts), strict=True)])
-    return None if first is None else parts
+        return refill(first, [join(list(column), sizes, order) for column in zip(*map(leaves, parts), strict=True)])
+    if first is not None and order is not None:
+        _check_one_each(len(parts), order)
+    return None if first is None else _in_order(parts, order)

@@ -1,6 +1,7 @@
 """Eager work on an optimizer and its gradients, in as few kernels as torch offers."""
 
 import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -58,8 +59,8 @@ def joint_norm(grads: list[Tensor]) -> Tensor:
 
 def multiply(grads: list[Any], factor: Any) -> None:
     grads = list(map(local_part, grads))
-    if grads and all(type(g) is Tensor and not g.is_sparse for g in grads):
-        private.multiply_all(grads, factor.to(grads[0].dtype) if isinstance(factor, Tensor) else factor)
+    if grads and all(type(g) is Tensor and not g.is_sparse and g.dtype == grads[0].dtype for g in grads):
+        private.multiply_all(grads, factor)
     else:
         for grad in grads:
             grad.mul_(factor)
@@ -93,10 +94,34 @@ def _can_fuse(optimizer: Optimizer) -> bool:
     return True
 
 
-def step(optimizer: Optimizer, unless: Tensor | None = None) -> None:
+@cache
+def _fused_kernel_works(kind: Any) -> bool:
+    """It is reached through torch's private interface, so it is tried once beside the optimizer's own step."""
+    ours, theirs = (kind([torch.ones(2, device="cpu", requires_grad=True)], lr=0.1) for _ in range(2))
+    for each in (ours, theirs):
+        parameters(each)[0].grad = torch.tensor([1.0, -2.0], device="cpu")
+    try:
+        for each in (ours, theirs, theirs):
+            each.step()
+        private.fused_step(ours, None)
+    except (AttributeError, KeyError, RuntimeError, TypeError):
+        return False
+    return torch.allclose(parameters(ours)[0], parameters(theirs)[0])
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    if type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer):
+        optimizer.zero_grad()
+        return
+    for p in parameters(optimizer):  # all that torch's own does, in a tenth of the time
+        p.grad = None
+
+
+def step(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None = None) -> None:
     """`optimizer.step()`, fused if the user left that open. On a GPU, only to be void where `unless` is true."""
-    plain = unless is None and not parameters(optimizer)[0].is_cpu
-    if not plain and not private.is_observed(optimizer) and _can_fuse(optimizer):
+    kind: Any = type(optimizer)
+    may_fuse = may_fuse and (unless is not None or parameters(optimizer)[0].is_cpu) and _can_fuse(optimizer)
+    if may_fuse and not private.is_observed(optimizer) and _fused_kernel_works(kind):
         private.fused_step(optimizer, None if unless is None else unless.float())
     elif unless is None or not unless:  # this waits for the GPU: the optimizer's own step cannot be made void
         optimizer.step()

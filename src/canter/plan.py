@@ -4,8 +4,38 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from canter.rewrites.eager import Cost
+from canter.compiled import private
+
+_VIEWS = ("TBackward", "Transpose", "View", "Permute", "Expand", "Squeeze", "Unsqueeze", "Unsafe", "Alias", "Reshape")
+_LAYERS = ("Convolution", "mmBackward", "MmBackward", "Attention", "Embedding", "AccumulateGrad")
+_MOST_CALLS = 15  # for each parameter, in a recurrent model
+
+
+@dataclass
+class Cost:
+    """What one forward and backward is made of."""
+
+    calls: int
+    bytes: int  # read and written by all but products and library layers, which compiling does not speed up
+
+
+def cost_of(loss: Tensor, recurrent: bool) -> Cost:
+    """Read off the autograd graph that a plain forward has left behind."""
+    waiting, seen, moved, parameters = [loss.grad_fn], {loss.grad_fn}, 0, 0
+    while waiting:
+        if (node := waiting.pop()) is None:
+            continue
+        name, fresh = node.name(), {before for before, _ in node.next_functions} - seen
+        parameters += "AccumulateGrad" in name
+        if not name.startswith(_VIEWS) and "Rnn" not in name:
+            moved += private.output_bytes(node) * (2 if any(layer in name for layer in _LAYERS) else 5)
+        waiting += fresh
+        seen |= fresh
+    calls = 4 * len(seen)
+    # The calls in torch's loop over time are neither compiled nor made again.
+    return Cost(min(calls, _MOST_CALLS * parameters) if recurrent else calls, moved)
 
 
 @dataclass
@@ -16,7 +46,12 @@ class Plan:
     reason: str = "No step has run yet."
     mode: bool | str | None = field(default=None, repr=False)  # the `compile` argument that it was made under
     settled: bool = field(default=False, repr=False)  # the rule has no more to say in this run
+    dropped: bool = field(default=False, repr=False)  # a graph has failed its check
     memory: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # by phase
+
+    @property
+    def tier(self) -> str:
+        return "native" if self.compiled else "eager"
 
     def choose(self, compiled: bool, reason: str, settled: bool = True) -> None:
         self.compiled, self.reason, self.settled = compiled, reason, settled

@@ -1,10 +1,12 @@
 """Keeps the plan up to date during a fit."""
 
 from dataclasses import asdict
+from functools import partial
+
+from torch import Tensor, nn
 
 from canter.compiled.update import obstacle
-from canter.plan import Plan
-from canter.rewrites.eager import Cost
+from canter.plan import Cost, Plan, cost_of
 from canter.rig import Rig
 
 
@@ -15,12 +17,11 @@ class Planner:
         self.rig, self.plan, self.total, self.endless = rig, rig.tree.plan, total, endless
         self.next_look = 0.0
         plan = self.plan
-        if new_job or plan.mode != rig.compile:
-            keeps = plan.compiled and plan.mode == rig.compile
-            plan.load_state_dict(
-                Plan(mode=rig.compile).state_dict()
-                | ({"compiled": True, "reason": plan.reason, "settled": True} if keeps else {})
-            )
+        same_mode = plan.mode == rig.compile
+        if same_mode and new_job and (plan.compiled or plan.dropped):  # only what was learnt of the data is forgotten
+            plan.memory = {name: {"checks": memory.get("checks", {})} for name, memory in plan.memory.items()}
+        elif new_job or not same_mode:
+            plan.load_state_dict(Plan(mode=rig.compile).state_dict())
             if rig.compile is False:
                 plan.choose(False, "Eager, because compile=False.")
             elif rig.compile == "auto" and rig.recipe.device.type == "cuda":
@@ -28,15 +29,23 @@ class Planner:
             elif rig.compile is True:
                 plan.choose(True, "Compiled, because compile=True." + self._remark())
         for name, learner in rig.learners.items():
-            cost = plan.memory.get(name, {}).get("cost")
-            learner.tuning.cost = cost and Cost(**cost)
-            learner.tuning.surveyed = lambda cost, name=name: plan.memory.setdefault(name, {}).update(cost=asdict(cost))
+            known = plan.settled or "cost" in plan.memory.get(name, {})
+            learner.on_loss = None if known else partial(self._note_cost, name)
+
+    def _note_cost(self, name: str, loss: Tensor) -> None:
+        self.rig.learners[name].on_loss = None
+        recurrent = any(isinstance(module, nn.RNNBase) for module in self.rig.tree.model.modules())
+        try:
+            self.plan.memory.setdefault(name, {})["cost"] = asdict(cost_of(loss, recurrent))
+        except AttributeError as error:
+            self.plan.choose(False, f"Eager, because torch's private interface has changed: {error}.")
 
     def __call__(self) -> None:
         step = self.rig.tree.progress.step
         if self.plan.settled or step < self.next_look:
             return
-        costs = [learner.tuning.cost for learner in self.rig.learners.values() if learner.tuning.cost is not None]
+        noted = [memory["cost"] for memory in self.plan.memory.values() if "cost" in memory]
+        costs = [Cost(cost["calls"], cost["bytes"]) for cost in noted]
         if not costs:
             self.plan.reason = "The first step runs eagerly, to see what a step is made of."
             return

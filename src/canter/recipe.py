@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter import nested
+from canter import batches, nested
+from canter.batches import Share
 from canter.distributed.world import World
+from canter.metrics.tally import Tally, as_double
 from canter.progress import Window
-from canter.tally import Tally, as_double
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL = 2000
@@ -48,6 +49,7 @@ class Recipe:
     accumulate: int
     clip: float | None
     sharded: bool
+    tunes: bool  # whether eager steps may use faster kernels, which differ from torch's usual ones in rounding
     waits: bool = True  # whether the host learns each step's fate before the next: always, on a CPU
 
     @property
@@ -108,9 +110,11 @@ class Turn:
     may_skip: bool = False
     needs: frozenset[str] = frozenset()
     on_grads: Callable[[Any, Any], None] | None = None
-    spare: Callable[[], Any] = lambda: None
+    spare: Callable[[], Share] = lambda: Share(None)
     stopwatch: Stopwatch | None = None
-    outputs: list[tuple[Any, Any, str]] = field(default_factory=list)  # for metrics that run outside the step
+    outputs: list[tuple[Any, Any, str | None, str]] = field(
+        default_factory=list
+    )  # for metrics that run outside the step
 
     def quiet(self) -> "Turn":
         return Turn(self.seed, self.weighted, self.step, spare=self.spare)
@@ -130,15 +134,16 @@ class Turn:
         """The batch, with its inputs made to collect gradients if a hook wants those."""
         if "input_grads" not in self.needs:
             return batch
-        if isinstance(batch, (tuple, list)) and len(batch) > 1:
+        if batches.has_target(batch):
             return (*self.watched([batch[:-1]])[0], batch[-1])
         return nested.on_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), batch)
 
-    def collect(self, seen: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    def collect(self, seen: list[dict[str, Any]], kind: str | None, name: str) -> dict[str, Any]:
         """What was seen of a step's batches, end to end."""
         if not self.needs:
             return {}
-        self.outputs += [(part["output"], part["target"], name) for part in seen if {"output", "target"} <= self.needs]
+        if {"output", "target"} <= self.needs:
+            self.outputs += [(part["output"], part["target"], kind, name) for part in seen]
         if len(seen) == 1:
             return seen[0]
         return {need: nested.join([part[need] for part in seen]) if seen else None for need in self.needs}

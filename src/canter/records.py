@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
-from canter import best, state
+from canter import best, modes
 from canter.display import Display
 from canter.history import Figures, History
+from canter.optimizer_modes import OptimizerModes
 from canter.progress import Progress, Window
+from canter.runs.tree import Tree
 from canter.stepper import Stepper
 
 Record = dict[str, float]
@@ -19,7 +20,8 @@ Record = dict[str, float]
 
 @dataclass
 class Recorder:
-    model: Any
+    tree: Tree
+    optimizer_modes: OptimizerModes
     progress: Progress
     stepper: Stepper
     history: History
@@ -44,6 +46,10 @@ class Recorder:
         self.stepper.look()
         began = time.perf_counter()
         with ExitStack() as stack:
+            stack.enter_context(modes.lock(self.tree.model))
+            stack.enter_context(self.optimizer_modes.evaluating())
+            for tally in (self.tree.tally, self.tree.val_tally) if closing else ():
+                stack.enter_context(tally.forgetting())  # a closing record may be withdrawn
             for hook in self.stepper.hooks.all:
                 stack.enter_context(hook.validating())
             parts = {}
@@ -66,7 +72,7 @@ class Recorder:
             record |= progress.rates | self._times(time.perf_counter() - began)
             if self.best.name is not None and self.best.name.rpartition("/")[2] != "loss" and self.validate is not None:
                 best.figure(record, self.best.name, "The choice of the best weights")
-            self.best.offer(record, lambda: state.snapshot(self.model), closing)
+            self.best.offer(record, self.tree.copy_model, closing)
         self.history.records.append(record)
         self.history.best = self.best.record
         progress.closed = closing
@@ -101,6 +107,7 @@ class Recorder:
             self.best.settle(withdraw)
             if withdraw:
                 self.history.records.pop()
+                self.progress.unseen = False
             else:
                 self._start_afresh()
         self.history.best = self.best.record

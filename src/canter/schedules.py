@@ -1,6 +1,7 @@
 """Learning-rate schedules: torch's, wrapped to say when they step, and canter's, which know the run's length."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -119,10 +120,34 @@ def per_epoch(scheduler: Any, monitor: str | None = None) -> Timed:
     return Timed(scheduler, "epoch", monitor)
 
 
+# For each optimizer that one of canter's schedules has driven: its own rates, and those that it was left at.
+_left_at: weakref.WeakKeyDictionary[Optimizer, tuple[list[float], list[float]]] = weakref.WeakKeyDictionary()
+_SCALE_THE_RATE = (
+    "StepLR", "MultiStepLR", "ExponentialLR", "CosineAnnealingLR", "PolynomialLR", "LinearLR", "ConstantLR",
+    "MultiplicativeLR", "ReduceLROnPlateau",
+)  # fmt: skip
+
+
+def refuse_spent_rate(schedule: "Schedule", optimizer: Optimizer) -> None:
+    """At a trainer's first step: an earlier schedule may have left the rate where nothing would train."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    bases, written = _left_at.get(optimizer, ([], []))
+    was_scheduled = written == rates or any(group.get("initial_lr") for group in optimizer.param_groups)
+    if isinstance(schedule, _OwnSchedule) and not schedule.bases and written == rates:
+        for group, base in zip(optimizer.param_groups, bases):
+            group["lr"] = base
+    elif all(rate == 0 for rate in rates) and was_scheduled and not schedule.sets_the_rate:
+        raise ValueError(
+            "An earlier schedule has left the optimizer's rate at 0, so no weight would move. "
+            'Set group["lr"] for each of optimizer.param_groups, or build a new optimizer.'
+        )
+
+
 class Schedule:
     """Sets one optimizer's rates as the run goes. This base leaves them alone."""
 
     each_step = False
+    sets_the_rate = False  # whatever it was before; others scale it
 
     def start(self, progress: Progress, total: int | None) -> None: ...
     def after_step(self, progress: Progress) -> None: ...
@@ -141,6 +166,7 @@ class _OwnSchedule(Schedule):
     def __init__(self, curve: Curve, optimizer: Optimizer) -> None:
         self.curve, self.optimizer, self.total = curve, optimizer, 0
         self.each_step = getattr(curve, "by", "step") != "epoch"
+        self.sets_the_rate = isinstance(curve, Table)
         self.bases: list[float] = []
         self.written: list[float] = []
         self.factor = math.nan
@@ -166,6 +192,11 @@ class _OwnSchedule(Schedule):
                 self.bases[index] = rate / self.factor if self.factor > 0 else rate
             group["lr"] = factor if isinstance(self.curve, Table) else self.bases[index] * factor
         self.factor, self.written = factor, [group["lr"] for group in groups]
+        self._leave_note()
+
+    def _leave_note(self) -> None:
+        if self.written and not isinstance(self.curve, Table):
+            _left_at[self.optimizer] = self.bases, self.written
 
     after_epoch = after_step
 
@@ -174,6 +205,7 @@ class _OwnSchedule(Schedule):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._leave_note()
 
 
 class _TorchSchedule(Schedule):
@@ -181,6 +213,7 @@ class _TorchSchedule(Schedule):
         self.scheduler, self.monitor = timed.scheduler, timed.monitor
         self.when = "record" if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau) else timed.when
         self.each_step = self.when == "step"
+        self.sets_the_rate = type(self.scheduler).__name__ not in _SCALE_THE_RATE
 
     def _step(self, when: str, times: int = 1) -> None:
         if when == self.when:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from canter import nested
 from canter.errors import RunError
 from canter.rules import RULES
 
@@ -26,14 +27,19 @@ def local_part(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def is_lazy(model: nn.Module) -> bool:
+    """Whether it has a layer that makes its weights when it is first called."""
+    return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+
+
 def weights(model: nn.Module) -> dict[str, Any]:
-    return {plain_name(key): value for key, value in model.state_dict().items()}
+    return {plain_name(key): value for key, value in model.state_dict().items() if not nn.parameter.is_lazy(value)}
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for two tensors that are one weight under two names."""
     local = local_part(tensor)
-    if local.is_sparse or not local.numel():
+    if local.layout != torch.strided or not local.numel():
         return (id(tensor),)
     return local.data_ptr(), local.device, local.dtype, local.shape, local.stride()
 
@@ -59,7 +65,9 @@ def load_weights(model: nn.Module, saved: dict[str, Any]) -> None:
     }
     faults = [f"{key} is not in the model" for key in saved.keys() - set(map(plain_name, own))]
     for key, value in own.items():
-        if isinstance(value, Tensor) and found[key] is None:
+        if nn.parameter.is_lazy(value) and found[key] is None:
+            found[key] = value
+        elif isinstance(value, Tensor) and found[key] is None:
             faults.append(f"{plain_name(key)} is not in the save")
         elif _is_set(value) and value.shape != found[key].shape:
             faults.append(f"{plain_name(key)} is {tuple(found[key].shape)} in the save but {tuple(value.shape)} here")
@@ -112,7 +120,11 @@ class ModuleState:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.original = self._numbers()
+        self.original = self.left = self._numbers()
+
+    def note_numbers(self) -> None:
+        """As training leaves them. Later changes are the user's."""
+        self.left = self._numbers()
 
     def _numbers(self) -> dict[tuple[str, str], Any]:
         return {
@@ -135,21 +147,33 @@ class ModuleState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.note_numbers()
+        self.load_values(state)
+        for name, p in self.module.named_parameters():
+            p.requires_grad = state["trained"].get(plain_name(name), p.requires_grad)
+
+    def load_values(self, state: dict[str, Any]) -> None:
+        """What the module's outputs depend on. A number that the user has set since training stays."""
         modules = {plain_name(path): module for path, module in self.module.named_modules()}
         buffers = {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
         device = next((t.device for t in self.module.parameters()), None)
         for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():
             path, _, attribute = name.rpartition(".")
-            if name in buffers and _is_set(buffers[name]) and buffers[name].shape == saved.shape:
+            if name in buffers and _is_set(buffers[name]) and buffers[name].shape == saved.shape and _is_dense(saved):
                 buffers[name].detach().copy_(saved)
             elif path in modules and (name not in buffers or _is_set(buffers[name])):  # it has grown, or began as None
                 setattr(modules[path], attribute, saved.to(device, copy=True))
         load_weights(self.module, state["weights"])
-        for name, p in self.module.named_parameters():
-            p.requires_grad_(state["trained"].get(plain_name(name), p.requires_grad))
-        for (path, name), value in (self.original | {(p, n): v for p, n, v in state["numbers"]}).items():
-            if path in modules and vars(modules[path]).get(name) != value:
+        numbers = {} if state["numbers"] is None else self.original | {(p, n): v for p, n, v in state["numbers"]}
+        for (path, name), value in numbers.items():
+            now = vars(modules[path]).get(name) if path in modules else value
+            if now != value and now == self.left.get((path, name)):
                 setattr(modules[path], name, value)
+                self.left = self.left | {(path, name): value}
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -166,7 +190,9 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         names = {id(p): plain_name(name) for name, p in self.model.named_parameters()}
         params = [names.get(id(p), p.detach()) for p in parameters(self.optimizer)]
-        return {"optimizer": self.optimizer.state_dict(), "params": params}
+        inner = {name: each.state_dict() for name, each in _inner_optimizers(self.optimizer).items()}
+        attributes = {name: value for name, value in vars(self.optimizer).items() if _is_plain_state(name, value)}
+        return {"optimizer": self.optimizer.state_dict(), "params": params, "inner": inner, "attributes": attributes}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -174,14 +200,51 @@ class OptimizerState:
         by_name = {plain_name(name): p for name, p in self.model.named_parameters()}
         for group in saved["param_groups"][len(optimizer.param_groups) :]:
             optimizer.add_param_group({"params": [by_name[state["params"][index]] for index in group["params"]]})
-        optimizer.load_state_dict(saved | {"state": {}} if _is_torchs(optimizer) else saved)
-        for index, (p, value) in enumerate(zip(parameters(optimizer), state["params"], strict=True)):
+        _load_in_place(optimizer, saved)
+        for name, inner in _inner_optimizers(optimizer).items():
+            if name in state["inner"]:
+                _load_in_place(inner, state["inner"][name])
+        device = parameters(optimizer)[0].device
+        vars(optimizer).update(nested.on_tensors(lambda t: t.to(device) if t.dim() else t, state["attributes"]))
+        for p, value in zip(parameters(optimizer), state["params"], strict=True):
             if isinstance(value, Tensor):
                 p.copy_(value)
-            if _is_torchs(optimizer) and index in saved["state"]:
-                # torch would cast every entry to the parameter's type, and lose its memory layout.
-                optimizer.state[p] = {key: _beside(entry, p) for key, entry in saved["state"][index].items()}
         steps_to_host(optimizer)
+
+
+def _inner_optimizers(optimizer: Optimizer, prefix: str = "") -> dict[str, Optimizer]:
+    """Those that it wraps, as SAM and Lookahead do. Its own `state_dict` may know nothing of them."""
+    found: dict[str, Optimizer] = {}
+    for name, value in vars(optimizer).items():
+        for at, item in enumerate(value if isinstance(value, (list, tuple)) else [value]):
+            if isinstance(item, Optimizer) and item is not optimizer and prefix.count(".") < 4:
+                found |= {f"{prefix}{name}#{at}": item} | _inner_optimizers(item, f"{prefix}{name}#{at}.")
+    return found
+
+
+def _is_plain_state(name: str, value: Any) -> bool:
+    """Other people's optimizers keep counts and copies of the weights in attributes. Their settings are not state."""
+    items = nested.leaves(value) if isinstance(value, list) else [value]
+    return name != "_numel_cache" and bool(items) and all(type(item) in (int, Tensor) for item in items)
+
+
+def _load_in_place(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch puts new groups and a new state in place, where a wrapper or the user may hold the old ones."""
+    groups, entries = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(saved | {"state": {}} if _is_torchs(optimizer) else saved)
+    for index, p in enumerate(parameters(optimizer)) if _is_torchs(optimizer) else ():
+        if index in saved["state"]:  # torch would cast every entry to the parameter's type, and lose its layout
+            optimizer.state[p] = {key: _beside(entry, p) for key, entry in saved["state"][index].items()}
+    if _is_torchs(optimizer):  # entries that are for no parameter
+        optimizer.state.update({key: value for key, value in saved["state"].items() if not isinstance(key, int)})
+    if vars(optimizer).get("param_groups", groups) is not groups:
+        for old, new in zip(groups, optimizer.param_groups):
+            old.update(new)
+        optimizer.param_groups = groups
+    if vars(optimizer).get("state", entries) is not entries:
+        entries.clear()
+        entries.update(optimizer.state)
+        optimizer.state = entries
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from canter import nested, optimizers, seeds
+from canter import modes, nested, optimizers, seeds
 from canter.compiled.burst import Burst
 from canter.compiled.learner import CompiledLearner
 from canter.data.source import Source
@@ -19,6 +19,7 @@ from canter.interrupts import Halt
 from canter.progress import Progress
 from canter.recipe import Recipe, Stopwatch, Turn
 from canter.schedules import Schedule
+from canter.snapshot import Snapshot
 from canter.state import copy_buffers, plain_name, statistics
 from canter.step import Learner, Result
 
@@ -46,6 +47,8 @@ class Stepper:
     skip: bool  # whether a non-finite step is skipped or an error
     profile: bool
     replan: Callable[[], None]
+    review: Callable[[bool], None]  # takes up what hooks have changed; told whether an epoch is beginning
+    lazy_seed: int | None  # for the step in which lazy layers make their weights
     looked: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -59,6 +62,7 @@ class Stepper:
         self.streams = {use: seeds.derive(self.seed, use, recipe.world.rank) for use in seeds.Use}
         # A failed step must not leave its NaN in BatchNorm's statistics, nor a skipped one anything in any buffer.
         model = self.parts[0].learner.scorer.model
+        self.lock = modes.lock(model)
         self.fragile = statistics(model) if recipe.waits else []
         if self.skip or recipe.scaler.active:
             self.fragile = list(model.buffers())
@@ -69,21 +73,16 @@ class Stepper:
         progress, alone = self.progress, self.recipe.world.size == 1
         began, goal = time.perf_counter(), progress.step + most
         self.rates_noted = False
+        self.review(source.position == 0)
         source.expect(most * self.recipe.accumulate)
         try:
             while progress.step < goal and not source.over and not (alone and self.halt.asked):
                 self.replan()
                 hooked = bool(self.hooks.per_step) and self.hooks.steps_until_due(progress.step) == 1
                 turn = self._turn(source, hooked)
-                burst = self.parts[0].learner.burst(source, turn) if len(self.parts) == 1 else None
-                if burst is None:
-                    result = self._step(source, turn)
-                else:
-                    quiet = (self.hooks.steps_until_due(progress.step) or most + 1) - 1
-                    steps = 1 if hooked or turn.needs else min(goal - progress.step, quiet)
-                    result = self._run_burst(burst, source, turn, steps)
-                for output, target, name in turn.outputs if result is not None else ():
-                    self.recipe.tally.add_outputs(output, target, name)
+                result = self._advance(source, turn, goal - progress.step, hooked)
+                for output, target, kind, name in turn.outputs if result is not None else ():
+                    self.recipe.tally.add_outputs(output, target, kind, name)
                 if hooked and result is not None:
                     progress.owed = True
                     self._call("on_step", self.hooks.due("on_step", progress.step), result)
@@ -91,6 +90,28 @@ class Stepper:
             progress.window.spend("train", time.perf_counter() - began)
         if time.monotonic() > self.looked + _LOOK_EVERY:
             self.look()
+
+    def _advance(self, source: Source, turn: Turn, most: int, hooked: bool) -> Result | None:
+        """One step, or as many compiled ones as can run back to back."""
+        learner = self.parts[0].learner
+        if len(self.parts) == 1 and learner.plan.compiled:
+            with self.lock, seeds.lock:
+                if (burst := learner.burst(source, turn)) is not None:
+                    quiet = (self.hooks.steps_until_due(self.progress.step) or most + 1) - 1
+                    unchecked = learner.trials.steps_until_due(burst.call, turn.step)
+                    return self._run_burst(
+                        burst, source, turn, 1 if hooked or turn.needs else min(most, quiet, unchecked)
+                    )
+        began = time.perf_counter()
+        try:
+            shares = source.take(self.recipe.accumulate)
+        except Exception as error:
+            if self.recipe.world.size == 1 and self.halt.explains(error):
+                return None
+            raise
+        self.progress.window.spend("data", time.perf_counter() - began)
+        with self.lock, seeds.lock:
+            return self._step(shares, turn) if shares else None
 
     def _turn(self, source: Source, hooked: bool) -> Turn:
         recipe, step = self.recipe, self.progress.step + 1
@@ -108,25 +129,22 @@ class Stepper:
     def _seed(self, use: seeds.Use = seeds.Use.STEP) -> int:
         return seeds.derive(self.streams[use] + self.progress.attempts)
 
-    def _step(self, source: Source, turn: Turn) -> Result | None:
-        """One pass through the phases that are due. None if the data ended, or the step was skipped."""
-        progress, began = self.progress, time.perf_counter()
-        batches = source.take(self.recipe.accumulate)
-        progress.window.spend("data", time.perf_counter() - began)
-        if not batches:
-            return None
+    def _step(self, shares: list[Any], turn: Turn) -> Result | None:
+        """One pass through the phases that are due. None if the step was skipped."""
         turn.lap(None)
         self._note_rates()
         results = []
-        due = [part for part in self.parts if (progress.step + 1) % part.every == 0]
+        due = [part for part in self.parts if (self.progress.step + 1) % part.every == 0]
+        undo = self._way_back([part.learner for part in due[:-1]])
+        if self.lazy_seed is not None:
+            turn.seed, self.lazy_seed = self.lazy_seed, None
         for index, part in enumerate(due):
             turn.seed = seeds.derive(turn.seed, index) if index else turn.seed
             seeds.seed_all(turn.seed, self.recipe.device)
-            put_back = copy_buffers(self.fragile)
-            results.append(part.learner.update(batches, turn))
+            results.append(part.learner.update(shares, turn))
             if results[-1].failed:
-                put_back()
-                self._fail(part.learner, results[-1], batches)
+                undo()
+                self._fail(part.learner, results[-1], shares)
                 return None
         self.recipe.scaler.note(overflowed=False)
         self._finish(results[0].rows if results else 0, due)
@@ -134,13 +152,28 @@ class Stepper:
             return results[0]
         return Result(sum(r.loss for r in results), 1, 0, seen=results[-1].seen if results else {})
 
+    def _way_back(self, earlier: list[CompiledLearner]) -> Callable[[], None]:
+        """A function that undoes the step if a phase fails: the buffers, and the updates of the `earlier` phases."""
+        if not earlier or not self.recipe.waits:
+            return copy_buffers(self.fragile)
+        tally = self.recipe.tally
+        params = [p for learner in earlier for p in learner.params()]
+        snapshot = Snapshot([*params, *self.fragile, *tally.sums.values()], [learner.optimizer for learner in earlier])
+
+        def undo() -> None:
+            tally.clear_sums()  # the earlier phases may have added new ones
+            snapshot.restore()
+
+        return undo
+
     def _run_burst(self, burst: Burst, source: Any, turn: Turn, most: int) -> Result:
         """Compiled steps back to back. Returns the last one's result."""
         learner, progress, halt, device = self.parts[0].learner, self.progress, self.halt, self.recipe.device
         run, failed, start = burst.run, burst.failed, progress.step
         try:
             with torch.no_grad():
-                for _ in range(min(most, burst.start(source.position))):
+                burst.go_to(source.position)
+                for _ in range(min(most, burst.steps_from(source.position))):
                     if burst.program.random:
                         seeds.seed_torch(self._seed(), device)
                     outputs = run()
@@ -180,17 +213,17 @@ class Stepper:
         for follow in self.followers:
             follow()
 
-    def _fail(self, learner: CompiledLearner, result: Result, batches: list[Any]) -> None:
+    def _fail(self, learner: CompiledLearner, result: Result, shares: list[Any]) -> None:
         progress, scaler, total = self.progress, self.recipe.scaler, float(result.total)
         learner.lost.zero_()
-        learner.explain(batches)
+        learner.explain(shares)
         overflowed = scaler.active and not math.isnan(total) and scaler.scale > 2**-24
         progress.attempts += 1
         progress.streak += 1
         if not (overflowed or self.skip) or progress.streak > _MOST_SKIPS_IN_A_ROW:
             what = "A gradient" if math.isfinite(total) else f"The loss ({total})"
             error = self._error(what, learner, progress.step + 1)
-            for at, tensor in ((at, t) for batch in batches for at, t in enumerate(nested.tensors(batch))):
+            for at, tensor in ((at, t) for share in shares for at, t in enumerate(nested.tensors(share))):
                 if not tensor.is_sparse and len(found := (~tensor.isfinite()).nonzero()):
                     error.add_note(f"Tensor {at} of the batch is itself not finite, at {found[0].tolist()}.")
             raise error

@@ -1,8 +1,10 @@
 """The public methods. They check arguments and wire the parts together; `loop` and `step` do the work."""
 
+import inspect
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -12,24 +14,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from canter import assembly, evaluation, fitting, resuming, schedules, seeds, state
+from canter import assembly, display, evaluation, fitting, loading, resuming, schedules, seeds, state
 from canter.distributed import world as worlds
 from canter.errors import check_choice, check_counts
 from canter.history import Figures, History
 from canter.hooks.base import Hook, Hooks
 from canter.interrupts import Halt
-from canter.objective import Objective, Scorer
+from canter.losses.objective import Objective, Scorer
+from canter.metrics.tally import Tally
+from canter.optimizer_modes import OptimizerModes
 from canter.plan import Plan
 from canter.recipe import PRECISIONS, Recipe, Scaler
 from canter.records import Record
 from canter.rig import Rig
 from canter.runs import saves
-from canter.runs.folder import Run, find_save, read_weights
+from canter.runs.folder import Run, find_save
 from canter.runs.job import Job
-from canter.runs.layout import BEST
 from canter.runs.saver import Saver
 from canter.runs.tree import Tree
-from canter.tally import Tally
 
 
 class Trainer:
@@ -85,8 +87,7 @@ class Trainer:
         metrics = {} if metrics is None else metrics
         if not isinstance(metrics, Mapping) or "loss" in metrics:
             raise TypeError('metrics must be a dict by name, such as {"accuracy": Accuracy()}, with none named "loss".')
-        self.model = model = assembly.bare(model)
-        self.optimizer = optimizer
+        model, self._optimizer = assembly.bare(model), optimizer
         phases = assembly.phases(model, loss, optimizer, schedule)
         scorers = {name: Scorer(model, phase.loss, preprocess) for name, phase in phases.items()}
         timing = {name: schedules.bind(phase.schedule, phase.optimizer) for name, phase in phases.items()}
@@ -97,7 +98,16 @@ class Trainer:
         assembly.move([model, *others.values()], list(optimizers.values()), world.device)
         optional = len(phases) > 1 or (isinstance(loss, Objective) and loss.eval is not None)
         tally, scaler = Tally(metrics, world.device, optional), Scaler(precision == "fp16")
-        recipe = Recipe(world, tally, scaler, PRECISIONS[precision], int(accumulate), clip, shard and world.size > 1)
+        recipe = Recipe(
+            world,
+            tally,
+            scaler,
+            PRECISIONS[precision],
+            int(accumulate),
+            clip,
+            shard and world.size > 1,
+            compile is not False,
+        )
 
         settings = {"accumulate": accumulate, "clip": clip, "seed": seed, "precision": precision}
         settings |= {"preprocess": preprocess, "metrics": sorted(metrics)}  # type: ignore[dict-item]
@@ -105,14 +115,32 @@ class Trainer:
         parts |= {f"optimizer:{name}": state.OptimizerState(each, model) for name, each in optimizers.items()}
         parts |= {f"schedule:{name}": each for name, each in timing.items()} | {"scaler": scaler}
         parts |= {f"hook:{name}": hook for name, hook in all_hooks.stateful().items()}
-        tree = Tree(world, model, tally, Job(lambda: assembly.describe(model, phases, settings)), parts)
+        parts["optimizer modes"] = optimizer_modes = OptimizerModes(list(optimizers.values()))
+        new_tally = partial(Tally, dict(metrics), world.device, len(phases) > 1)
+        tree = Tree(world, model, tally, new_tally(), Job(lambda: assembly.describe(model, phases, settings)), parts)
         saver = Saver(run_dir if run_dir is None or isinstance(run_dir, Run) else Run(run_dir), tree)
         self._rig = Rig(
-            phases, scorers, timing, others, recipe, Tally(metrics, world.device, len(phases) > 1), all_hooks, Halt(),
+            phases, scorers, timing, others, recipe, new_tally, optimizer_modes, all_hooks, Halt(),
             tree, saver, int(seed), compile, progress,
         )  # fmt: skip
         self._open: weakref.WeakSet[Any] = weakref.WeakSet()  # the latest fit's generator, while anyone holds it
         weakref.finalize(self, _close_all, self._open)  # at exit, while it can still save
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ARGUMENTS:
+            raise AttributeError(
+                f"trainer.{name} cannot be assigned: it is fixed when the trainer is built. Build a new Trainer on the "
+                "same model, or change the optimizer in place through its param_groups or add_param_group."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._rig.tree.model
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer
 
     @property
     def step(self) -> int:
@@ -146,7 +174,7 @@ class Trainer:
     def settings(self) -> dict[str, Any]:
         """What job this is, as the run records it, without the details of the model and the schedule."""
         job = self._rig.tree.job
-        settings = (job.settings or job.describe()) | (job.stages[-1] if job.stages else {})
+        settings = (job.settings or job.describe()) | job.stage
         return {name: value for name, value in settings.items() if "." not in name}
 
     def stop(self) -> None:
@@ -169,20 +197,21 @@ class Trainer:
 
         batch_size      For data given as rows. On several processes it is the size over all of them.
         validate_every  Steps between records. By default there is one at each epoch's end.
-        val_batch_size  For validation data given as rows; by default the training batch size, or more for small rows.
+        val_batch_size  For validation data given as rows; by default the training batch size.
         best, best_mode The figure that decides the best weights ("val/loss"), and "min" or "max" if its name leaves
                         that open.
         nonfinite       "raise" at a step whose loss or gradient is not finite, or "skip" and count it.
         profile         Split each record's time into data, forward, backward and update.
         """
-        request = fitting.Request(train, val, epochs, steps, batch_size, shuffle, validate_every, **options)
-        for _ in self._begin(request, yields=False):
+        options |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+        options |= {"shuffle": shuffle, "validate_every": validate_every}
+        for _ in self._begin(fitting.Request.of(train, val, options, _ARGUMENTS), yields=False):
             pass
         return self.history
 
     def iterate(self, train: Any, val: Any = None, **arguments: Any) -> Iterator[Record]:
         """As `fit`, yielding each record. Between records the model, its modes and the random streams are yours."""
-        return self._begin(fitting.Request(train, val, **arguments), yields=True)
+        return self._begin(fitting.Request.of(train, val, arguments, _ARGUMENTS), yields=True)
 
     def _begin(self, request: fitting.Request, yields: bool) -> Iterator[Record]:
         self._close()
@@ -200,58 +229,68 @@ class Trainer:
 
     def evaluate(self, data: Any, batch_size: int | None = None) -> Figures:
         """The mean loss and the metrics over all of `data`."""
-        with self._reading(data, batch_size) as source:
-            figures = self._rig.evaluate(source, give_up=lambda: False)
+        with self._reading(data, batch_size, "evaluate") as source:
+            figures = self._rig.evaluate(source, self._rig.new_tally(), None)
         assert figures is not None
-        with seeds.borrowed(self.device):
-            self._rig.hooks.call("on_eval", figures=figures)
+        if self._rig.hooks.by_call["on_eval"]:
+            with seeds.borrowed(self.device):
+                self._rig.hooks.call("on_eval", figures=figures)
         return figures
 
     def predict(self, data: Any, batch_size: int | None = None) -> Any:
         """The model's outputs for these inputs, on the CPU and in order. Outputs of differing lengths are a list."""
-        with self._reading(data, batch_size) as source:
+        with self._reading(data, batch_size, "predict") as source, self._rig.evaluating(sampling=True):
             return evaluation.predict(next(iter(self._rig.scorers.values())), source, self._rig.recipe)
 
     @contextmanager
-    def _reading(self, data: Any, batch_size: int | None) -> Iterator[Any]:
+    def _reading(self, data: Any, batch_size: int | None, use: str) -> Iterator[Any]:
         check_counts(batch_size=batch_size)
         self._rig.join_processes()
-        with closing(self._rig.open_to_read(data, batch_size)) as source, self._rig.steady():
+        with closing(self._rig.open(data, batch_size, use)) as source:
+            with self._noting() if self._rig.weights == "initial" and self._rig.saver.run else nullcontext():
+                loading.refuse_other_weights(self._rig, source)
+            self._rig.check_headings(source)
             yield source
+
+    def _noting(self) -> Any:
+        """A context in which canter's messages are printed, as they are during a fit."""
+        rig = self._rig
+        shows = rig.shows and rig.recipe.world.leads
+        return display.Pipe(rig.tree.progress, rig.tree.history, lambda: None).noting() if shows else nullcontext()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the whole state as a folder at `path`. On several processes, all must call this."""
-        saves.write(Path(path).expanduser().absolute(), self._rig.tree.collect(), self._rig.recipe.world)
+        rig = self._rig
+        loading.refuse_gone_weights(rig)
+        rig.hooks.claim()
+        saves.write(Path(path).expanduser().absolute(), saves.encode(rig.tree.collect()), rig.recipe.world)
 
     def load(self, path: str | PathLike[str]) -> None:
         """Take up the whole state of a save, or of a run folder's newest. `fit` then goes on from there."""
         self._close()
         rig = self._rig
         rig.join_processes()
+        rig.hooks.claim()
         resuming.load(rig, rig.recipe.world.lead(lambda: find_save(path)))
 
     def load_weights(self, path: str | PathLike[str], *, epoch: int = 0, step: int = 0) -> None:
-        """Start from the weights in a safetensors file, a save or a run folder, counting from `epoch` and `step`."""
+        """Start from a safetensors file, a save, or a run folder's last weights, counting from `epoch` and `step`."""
         check_counts(0, epoch=epoch, step=step)
         self._close()
         rig, progress = self._rig, self._rig.tree.progress
         if (epoch or step) and progress.attempts:
             raise ValueError("epoch= and step= say where a new trainer starts, but this one has already trained.")
-        state.load_weights(self.model, rig.recipe.world.lead(lambda: read_weights(path)))
+        with self._noting():
+            loading.load_weights(rig, path)
         if epoch or step:
             progress.epoch, progress.step = epoch, step
 
     def load_best(self) -> None:
-        """Put the run's best weights into the model."""
-        rig = self._rig
-        weights = rig.tree.best.weights
-        if weights is None and rig.saver.run is not None and (rig.saver.folder.path / BEST).exists():
-            weights = read_weights(rig.saver.folder.path / BEST)
-        if weights is None:
-            raise ValueError(
-                'There are no best weights: no fit has had a finite validation loss, or best="train/loss".'
-            )
-        state.load_weights(self.model, weights)
+        """Put the run's best weights into the model, with the state that its preprocess and criterion had then."""
+        loading.load_best(self._rig)
+
+
+_ARGUMENTS = list(inspect.signature(Trainer).parameters)
 
 
 def _close_all(generators: Iterable[Any]) -> None:

@@ -225,7 +225,7 @@ def test_guards_are_checked_once_for_many_steps(monkeypatch):
     from canter.compiled.capture import Capture
 
     checks, check = [], Capture.__call__
-    monkeypatch.setattr(Capture, "__call__", lambda self, batch: checks.append(1) or check(self, batch))
+    monkeypatch.setattr(Capture, "__call__", lambda *args: checks.append(1) or check(*args))
     trainer(compile=True).fit(classes(1000), epochs=1, batch_size=1)
     assert len(checks) < 100
 

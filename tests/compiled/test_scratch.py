@@ -23,6 +23,6 @@ def call(x):
 def test_only_small_fixed_temporaries_are_made_once():
     seen = []
     scope = {"make": torch.empty, "flat": torch.flatten, "seen": seen}
-    call = hoisted(ast.parse(SOURCE).body[0], scope, {"make", "flat"})
+    call, _ = hoisted(ast.parse(SOURCE).body[0], scope, {"make", "flat"})
     first, second = (call([1]) + seen[-1] for _ in range(2))
     assert [a.data_ptr() == b.data_ptr() for a, b in zip(first, second)] == [False, False, True, False, False]

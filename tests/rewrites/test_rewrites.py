@@ -13,12 +13,10 @@ from scipy import stats
 from support import against_plain, hook, mean_of_model, sgd, trainer
 from torch import nn
 from torch._subclasses import FakeTensorMode
-from torch.autograd.functional import jacobian
-from torch.utils.checkpoint import checkpoint
 
 import canter
-from canter.rewrites import dropout, gru, processor, products, recurrent, tiles
-from canter.rewrites.eager import Tuning
+from canter.rewrites import draws, processor, products, recurrent, tiles
+from canter.rewrites.eager import FastProducts
 from canter.rewrites.graph import Rewrites
 
 CPU = torch.device("cpu")
@@ -80,8 +78,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("where", ["graph", "eager"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "where"), [(case, "graph") for case in CASES] + [(case, "eager") for case in CASES if "product" in case]
+)
 def test_values_and_gradients(case, where):
     fn, shapes = CASES[case]
     inputs = [torch.randn(shape) for shape in shapes]
@@ -90,12 +89,9 @@ def test_values_and_gradients(case, where):
         with (rewrites := Rewrites(CPU)), rewrites.layouts:
             got = with_gradients(fn, inputs)
     else:
-        tuning = Tuning(nn.Identity(), CPU)
-        with tuning.session():
-            for _ in range(2):
-                with tuning:
-                    got = with_gradients(fn, inputs)
-        assert tuning.cost.kernels == ("product" in case or "bias" in case)
+        fast = FastProducts(nn.Linear(2048, 2048), CPU, allowed=True)
+        with fast.session(), fast.on(64):
+            got = with_gradients(fn, inputs)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-3)
 
 
@@ -160,7 +156,7 @@ def test_one_row_in_bf16_is_summed_in_fp32():
     torch.testing.assert_close(products.mm(a, b), (a.double() @ b.double()).bfloat16())
 
 
-@pytest.mark.parametrize(("kind", "ours"), [("gru", recurrent.gru), ("lstm", recurrent.lstm), ("gru", gru.gru)])
+@pytest.mark.parametrize(("kind", "ours"), [("gru", recurrent.gru), ("lstm", recurrent.lstm)])
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "both_ways", "bias", "batch_first"),
     [(48, 96, 1, False, True, True), (3, 8, 2, True, False, False), (48, 400, 1, False, True, False)],
@@ -192,35 +188,6 @@ class Using(nn.Module):
         return self.head(self.use(self.layer, x))
 
 
-def with_slope(around=lambda fn, x: fn(x), **options):
-    def use(layer, x):
-        slope = jacobian(lambda x: around(lambda x: layer(x)[0], x).sum(), x, **options)
-        return layer(x)[1][0] + slope[:, 0, :3]
-
-    return use
-
-
-def saved_elsewhere(layer, x):
-    with torch.autograd.graph.save_on_cpu():
-        return with_slope(create_graph=True)(layer, x)
-
-
-USES = {
-    "twice differentiated": with_slope(create_graph=True),
-    "mapped": with_slope(vectorize=True),
-    "recomputed": with_slope(partial(checkpoint, use_reentrant=False), create_graph=True),
-    "saved elsewhere": saved_elsewhere,
-    "chained": lambda layer, x: with_slope(create_graph=True)(lambda x: layer(x, layer(x)[1]), x),
-    "in place": lambda layer, x: layer(x)[1].squeeze_(0).relu_() + layer(x)[0].detach_()[:, 0],
-}
-
-
-@pytest.mark.parametrize("use", USES)
-def test_an_eager_gru_serves_wherever_torch_s_does(use):
-    model = Using(nn.GRU(4, 3, batch_first=True), USES[use])
-    against_plain(model, (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=False)
-
-
 def test_a_compiled_layer_s_last_state_may_be_written_to():
     model = Using(nn.LSTM(4, 3, batch_first=True), lambda layer, x: layer(x)[1][1][-1].relu_())
     against_plain(model, (torch.randn(12, 5, 4), torch.randint(3, (12,))), 4, compile=True)
@@ -243,14 +210,8 @@ class Masked(nn.Linear):
         return torch.stack([F.dropout(x, 0.3), F.dropout(x, 0.3)], 1) * self.weight
 
 
-@pytest.mark.parametrize("keep", [0.001, 0.5, 0.7, 0.9, 0.999])
-def test_an_eager_mask_keeps_a_share_finer_than_a_byte(keep):
-    mask = dropout.fill(torch.empty(4_000_003), keep)
-    assert stats.binomtest(int(mask.double().sum()), len(mask), keep).pvalue > 1e-4
-
-
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.inductor)])
-def test_dropout_masks_are_independent_and_reach_backward(compile):
+@pytest.mark.inductor
+def test_dropout_masks_are_independent_and_reach_backward():
     model, masks = Masked(1, 1), []
     model.weight.data.fill_(1)
 
@@ -260,7 +221,7 @@ def test_dropout_masks_are_independent_and_reach_backward(compile):
 
     loss = canter.Objective(lambda m, x: canter.Loss((output := m(x)).mean(), output=output))
     watch = hook(needs=["output", "input_grads"], on_step=look)
-    fitted = trainer(model, loss, torch.optim.SGD(model.parameters(), 0), hooks=[watch], compile=compile)
+    fitted = trainer(model, loss, torch.optim.SGD(model.parameters(), 0), hooks=[watch], compile=True)
     fitted.fit(torch.ones(256, 512), epochs=12, batch_size=256)
     values = torch.stack(masks)
     torch.testing.assert_close(values.unique(), torch.tensor([0, 1 / 0.7]))
@@ -277,17 +238,17 @@ def test_dropout_masks_are_independent_and_reach_backward(compile):
 @pytest.mark.parametrize("keys", [(0, 0), (1, 0), (-5, 2**31 - 1)])
 def test_the_hash_is_uniform_and_avalanches(keys):
     counter, keys = torch.arange(1 << 18, dtype=torch.int32), torch.tensor(keys, dtype=torch.int32)
-    bits = dropout.random_bits(counter, keys)
+    bits = draws.random_bits(counter, keys)
     top = (bits >> 28) & 15
     assert stats.chisquare(torch.bincount((top[0::2] * 16 + top[1::2]).long())).pvalue > 1e-4
     sample = counter[::16] * 2
-    others = [dropout.random_bits(sample ^ (1 << bit), keys) for bit in range(19, 30)]
+    others = [draws.random_bits(sample ^ (1 << bit), keys) for bit in range(19, 30)]
     others += [
-        dropout.random_bits(sample + 1, keys),
-        dropout.random_bits(sample, keys ^ torch.tensor([0, 1], dtype=torch.int32)),
+        draws.random_bits(sample + 1, keys),
+        draws.random_bits(sample, keys ^ torch.tensor([0, 1], dtype=torch.int32)),
     ]
     for other in others:
-        flips = ((dropout.random_bits(sample, keys) ^ other)[:, None] >> torch.arange(32) & 1).double().mean(0)
+        flips = ((draws.random_bits(sample, keys) ^ other)[:, None] >> torch.arange(32) & 1).double().mean(0)
         assert (flips - 0.5).abs().max() < 0.02
 
 
@@ -300,11 +261,13 @@ def test_an_overflowing_product_is_caught_by_its_factors():
     assert not model.weight.any()
 
 
-def test_our_kernels_are_gone_after_a_fit():
-    torch.manual_seed(1)
-    before = torch.empty(10_000).bernoulli_(0.5)
-    trainer(nn.Sequential(nn.Linear(300, 300), nn.Dropout()), mean_of_model()).fit(
-        torch.ones(256, 300), epochs=1, batch_size=64
-    )
-    torch.manual_seed(1)
-    assert torch.empty(10_000).bernoulli_(0.5).equal(before)
+def test_our_kernels_serve_a_fit_and_are_gone_after_it():
+    def replaced():
+        return "private" in dump("aten::mm")
+
+    dump, during = torch._C._dispatch_dump, []
+    watch = hook(on_step=lambda t, e: during.append(replaced()))
+    for compile in ("auto", False):
+        fitted = trainer(nn.Linear(300, 300), mean_of_model(), hooks=[watch], compile=compile)
+        fitted.fit(torch.ones(64, 300), epochs=1, batch_size=64)
+    assert during == [True, False] and not replaced()

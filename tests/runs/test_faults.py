@@ -84,7 +84,7 @@ def inflate(folder):
 def renumber(pattern):
     def edit(folder):
         path = max(folder.glob(pattern))
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"canter_format": 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"canter_format": 99}))
 
     return edit
 
@@ -100,8 +100,8 @@ def replace_with_foreign(folder):
         (spoil_all, "No whole save"),
         (inflate, "No whole save"),
         (lambda folder: shutil.rmtree(folder / "saves"), "saves are gone"),
-        (renumber("run.json"), "format 2"),
-        (renumber("saves/*/manifest.json"), "format 2"),
+        (renumber("run.json"), "format 99"),
+        (renumber("saves/*/manifest.json"), "format 99"),
         (replace_with_foreign, "no canter run"),
     ],
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from canter import nested
+from canter.batches import Share
 from canter.compiled import private
 from canter.compiled.graphs import Graphs
 from canter.compiled.programs import Model
@@ -15,14 +16,17 @@ from canter.data.rows import Arrays
 class Burst:
     def __init__(self, graphs: Graphs, model: Model, source: Arrays, cursor: Tensor) -> None:
         self.graphs, self.model, self.cursor = graphs, model, cursor
-        self.cuts, self.columns, self.rows = source.cuts, source.columns, nested.rows(model.batch)
+        self.cuts, self.columns, self.rows = source.cuts, source.columns, Share(model.batch).rows
         call = graphs.whole(model, self._gather, self.cuts.index, cursor=cursor, arrays=self.columns.arrays)
         assert call is not None  # no size varies
-        self.program, self.run, self.first = call.program, call.run, call.first
-        self.switches = graphs.rule.switches
-        self.bound = None if self.first else self._look(model.found)
+        self.call, self.program, self.run, self.switches = call, call.program, call.run, graphs.rule.switches
         lost = graphs.learner.lost
         self.failed = lost.view(1).numpy().data if lost.is_cpu else (0,)  # [0] is true after a non-finite step
+
+    def adopt(self) -> None:
+        """Once it is known that this graph may run."""
+        self.first = self.graphs.rule.adopt(self.program.returned["used"])  # new state holds for one step only
+        self.bound = None if self.first else self._look(self.model.found)
 
     def _gather(self, order: Tensor, kept: dict[str, Any]) -> Any:
         index = order[kept["cursor"] + torch.arange(self.rows, device=order.device)]
@@ -43,9 +47,11 @@ class Burst:
         self.graphs.refuse_hidden()
         return self._look(self.graphs.capture(self.model.found.batch)) == self.bound
 
-    def start(self, position: int) -> int:
-        """Go to this batch. Returns how many steps can run from there."""
+    def go_to(self, position: int) -> None:
         self.cursor.fill_(position * self.rows)
+
+    def steps_from(self, position: int) -> int:
+        """How many steps can run from this batch on."""
         return 1 if self.first or self.model.found.graph.reads_progress else self.cuts.even - position
 
     def refresh(self) -> bool:

@@ -6,10 +6,12 @@ A call runs nothing. It checks the guards, and answers with the graph that holds
 import hashlib
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from canter import nested
@@ -91,7 +93,9 @@ class _Runner(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.target == "item" and node.args[0] in self.captured.is_float:
             return self.env[node.args[0]]  # type: ignore[index]
-        result = super().run_node(node)
+        # Tracing goes through torch function modes, to which this loss does not hand on its weights.
+        with private.unwatched() if node.target is F.l1_loss else nullcontext():
+            result = super().run_node(node)
         if node.target in _ARITHMETIC and node in self.captured.dtypes and isinstance(result, Tensor):
             return result.to(self.captured.dtypes[node])
         return result
@@ -132,16 +136,14 @@ class Found:
         return nested.on_tensors(lambda tensor: known[id(tensor)], self.returned)
 
 
-class Capture:
-    def __init__(self, fn: Callable[[Any], Any]) -> None:
-        def captured(batch: Any) -> Any:
-            return fn(batch) if torch.compiler.is_dynamo_compiling() else None
+class _Backend:
+    """Dynamo keeps every backend for good, so this one refers to nothing of the trainer's between calls."""
 
-        self.guarded = private.Guarded(captured, self._backend, {"gru": recurrent.gru, "lstm": recurrent.lstm})
+    def __init__(self) -> None:
         self.leaves: list[Any] = []
         self.hit: tuple[Graph, Sequence[Any]] | None = None
 
-    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         private.refuse_effects(module)
         graph = Graph(module, inputs, self.leaves)
 
@@ -151,10 +153,22 @@ class Capture:
 
         return note
 
-    def __call__(self, batch: Any) -> Found:
-        self.leaves, self.hit = nested.leaves(batch), None
-        returned = self.guarded(batch)
-        if self.hit is None:
-            raise CompileError("torch.compile is switched off in this process")
-        (graph, inputs), leaves, self.hit, self.leaves = self.hit, self.leaves, None, []
-        return Found(graph, inputs, batch, leaves, returned)
+
+class Capture:
+    def __init__(self, fn: Callable[[Any, int | None], Any]) -> None:
+        def captured(batch: Any, told_rows: int | None) -> Any:
+            return fn(batch, told_rows) if torch.compiler.is_dynamo_compiling() else None
+
+        self.backend = _Backend()
+        self.guarded = private.Guarded(captured, self.backend, {"gru": recurrent.gru, "lstm": recurrent.lstm})
+
+    def __call__(self, batch: Any, told_rows: int | None = None) -> Found:
+        backend, leaves = self.backend, nested.leaves(batch)
+        backend.leaves = leaves
+        try:
+            returned = self.guarded(batch, told_rows)
+            if backend.hit is None:
+                raise CompileError("torch.compile is switched off in this process")
+            return Found(*backend.hit, batch, leaves, returned)
+        finally:
+            backend.leaves, backend.hit = [], None

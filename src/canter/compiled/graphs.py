@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from canter import nested, seeds, state
+from canter.batches import Share
 from canter.compiled import private, programs, shapes
 from canter.compiled.programs import Model
 from canter.compiled.replay import Replay
 from canter.compiled.update import Numbers, Update
 from canter.errors import CompileError
+from canter.metrics.tally import as_double
 from canter.plan import Plan
 from canter.recipe import Turn
 from canter.step import Learner
-from canter.tally import as_double
 
 _MOST_GRAPHS = 12
 
@@ -28,7 +29,7 @@ class Call:
 
     program: private.Program
     run: Callable[[], Any]
-    first: bool = False  # the optimizer's state is new, which holds for one step only
+    inputs: list[Tensor]
 
 
 class Graphs:
@@ -44,17 +45,21 @@ class Graphs:
         self.statistics = set(map(id, state.statistics(learner.scorer.model)))
         self.modules = list(learner.scorer.model.modules())
 
-    def _captured(self, batch: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def _captured(self, batch: Any, told_rows: int | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """What Dynamo traces. Every number that it returns is a tensor."""
-        outcome, sums = self.learner.score(batch, as_double)
+        outcome, sums = self.learner.score(Share(batch, told_rows), as_double)
         zero = torch.zeros((), dtype=torch.float64, device=outcome.loss.device)
         sums = {key: zero + value for key, value in sums.items()}
         fields = {"loss": outcome.loss, "weight": sums[self.learner.count], "summed": outcome.summed}
+        fields["facts"] = outcome.facts.output
         shown = isinstance(outcome.output, (Tensor, tuple, list, dict))
         return fields | {"output": outcome.output if shown else None, "target": outcome.target}, sums
 
-    def find(self, batch: Any, turn: Turn) -> Model | None:
+    def find(self, share: Share, turn: Turn) -> Model | None:
         self.refuse_hidden()
+        batch, scorer = share.batch, self.learner.scorer
+        if self.capture is None and state.is_lazy(scorer.model):
+            return None
         for leaf in nested.leaves(batch):
             if not (leaf is None or (type(leaf) is Tensor and leaf.layout == torch.strided and leaf.is_leaf)):
                 raise CompileError(f"a batch holds a {type(leaf).__name__} that is not a plain tensor")
@@ -71,19 +76,22 @@ class Graphs:
 
             self.status("compiling")
             self.capture = Capture(self._captured)
-        if self.learner.scorer.sums is None:
-            self.rehearse(batch)
-        found, own = self.capture(probe), set(map(id, self.learner.params()))
+        if scorer.unsettled:
+            self.rehearse(share)
+            if scorer.unsettled:
+                return None
+        found, own = self.capture(probe, share.told_rows), set(map(id, self.learner.params()))
+        self.learner.refuse_stale_optimizer(found.held)
         if any(tensor.grad_fn is not None for tensor in found.held):
             raise CompileError("the model holds a tensor that was computed from a parameter before the step")
         trained = [at for at, tensor in enumerate(found.held) if id(tensor) in own]
         statistics = [at for at, tensor in enumerate(found.held) if id(tensor) in self.statistics]
         return Model(found, batch, varying, trained, statistics, turn, self.recipe.device, self.learner.name)
 
-    def rehearse(self, batch: Any) -> None:
+    def rehearse(self, share: Share) -> None:
         """An eager forward that leaves no trace."""
         with state.buffers_kept(self.learner.scorer.model), seeds.borrowed(self.recipe.device):
-            self.learner.score(batch)
+            self.learner.score(share._replace(batch=nested.on_tensors(Tensor.clone, share.batch)))
 
     def refuse_hidden(self) -> None:
         """Raise on what would make a graph wrong without tripping a guard."""
@@ -108,11 +116,8 @@ class Graphs:
         kept = self.model_inputs(found) | self.update_inputs(model.params) | data
         kept["sums"] = {key: slot(key, found.graph.shapes[id(value)]) for key, value in found.returned[1].items()}
         fn = partial(programs.whole, model, self.rule, self.recipe.clip, gather or (lambda batch, kept: batch))
-        key = ("whole", gather and nested.rows(model.batch), self.rule.switches, self.rule.homes)
-        call = self._bind(key, fn, order if gather else model.batch, kept, model, replay=not any(model.varying))
-        if call is not None:
-            call.first = self.rule.adopt(call.program.returned["used"])
-        return call
+        key = ("whole", gather and Share(model.batch).rows, self.rule.switches, self.rule.homes)
+        return self._bind(key, fn, order if gather else model.batch, kept, model, replay=not any(model.varying))
 
     def gradients(self, model: Model, early: list[int]) -> Call | None:
         fn = partial(programs.gradients, model, early)
@@ -126,9 +131,7 @@ class Graphs:
             grads, (total, count) = fresh
             return programs.update(self.rule, self.recipe.clip, kept["params"], grads, total, count, kept)
 
-        call = self._bind(("update", self.rule.switches, self.rule.homes), fn, ([p.grad for p in params], totals), kept)
-        self.rule.adopt([True] * len(params))
-        return call
+        return self._bind(("update", self.rule.switches, self.rule.homes), fn, ([p.grad for p in params], totals), kept)
 
     def _bind(
         self, key: Any, fn: Any, fresh: Any, kept: Any, model: Model | None = None, replay: bool = False
@@ -146,7 +149,7 @@ class Graphs:
         if not program.fits(new):
             return None
         replay = replay and self.recipe.device.type == "cuda"
-        return Call(program, replayer.bind(new, old) if replay else partial(program.run, *new, *old))
+        return Call(program, replayer.bind(new, old) if replay else partial(program.run, *new, *old), [*new, *old])
 
     def _examples(self, model: Model, batch: list[Tensor], varying: list[list[int]]) -> list[Tensor]:
         """Sizes steer the compiler, so a graph is always built for the sizes at which the run first met it."""

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter import nested
+from canter.batches import Share
 from canter.compiled import private, programs
 from canter.compiled.burst import Burst
-from canter.compiled.graphs import Graphs
+from canter.compiled.check import Disagreement
+from canter.compiled.graphs import Call, Graphs
+from canter.compiled.trials import Trials
 from canter.compiled.update import obstacle
 from canter.data.rows import Arrays
 from canter.data.source import Source
@@ -22,7 +24,7 @@ from canter.errors import CompileError
 from canter.plan import Plan
 from canter.progress import Progress
 from canter.recipe import Turn
-from canter.step import Learner, Pass, Result
+from canter.step import Learner, Pass, Result, StaleOptimizer
 
 _OURS = re.compile(r"[/\\](site-packages[/\\](torch|canter)|src[/\\]canter)[/\\]")
 log = logging.getLogger("canter")
@@ -33,6 +35,7 @@ class CompiledLearner(Learner):
         super().__init__(*args)
         self.plan, self.strict, self.progress = plan, strict, progress
         self.graphs = Graphs(self, plan)
+        self.trials = Trials(self, self.graphs.rule, plan, progress)
         self.cursor = torch.zeros((), dtype=torch.int64, device=self.recipe.device)
         self.latest: Burst | None = None
         self.ran_graph = self.declined = False
@@ -46,45 +49,62 @@ class CompiledLearner(Learner):
         """A way to run the next steps with no Python between them, if there is one."""
         if not (self._fuses(turn) and isinstance(source, Arrays) and source.can_burst):
             return None
-        with self._or_eager(source.sample):
-            if self.latest is None or not self.latest.holds(source, turn.needs):
-                model = self.graphs.find(source.sample(), turn)
-                fixed = model is not None and not any(model.varying)
-                self.latest = Burst(self.graphs, model, source, self.cursor) if model and fixed else None
+        with self._or_eager(source.peek):
+            burst, self.latest = self.latest, None
+            if burst is not None and self.trials.steps_until_due(burst.call, turn.step) > 0:
+                self.latest = burst if burst.holds(source, turn.needs) else None
+            self.latest = self.latest or self._new_burst(source, turn)
             return self.latest
         return None
 
-    def update(self, batches: list[Any], turn: Turn) -> Result:
+    def _new_burst(self, source: Arrays, turn: Turn) -> Burst | None:
+        model = self.graphs.find(share := source.peek(), turn)
+        if model is None or any(model.varying):
+            return None
+        burst = Burst(self.graphs, model, source, self.cursor)
+        burst.go_to(source.position)
+        if not self.trials.whole(burst.call, model, share, [self.cursor]):
+            return None
+        burst.adopt()
+        return burst
+
+    def update(self, shares: list[Any], turn: Turn) -> Result:
         self.ran_graph, self.declined, self.latest = False, False, None
-        if not self.plan.compiled and self.recipe.world.size == 1:
-            return self.tuning.on_few_threads(super().update, batches, turn)
         call = None
         if self._fuses(turn):
-            with self._or_eager(lambda: batches[0]):
-                model = self.graphs.find(batches[0], turn)
-                call = self.graphs.whole(model) if model else None
+            with self._or_eager(lambda: shares[0]):
+                call = self._checked_whole(shares[0], turn)
             self.declined = call is None
         if call is None:
-            return super().update(batches, turn)
+            return super().update(shares, turn)
         with torch.no_grad():
-            return self.result(call.program, call.run(), nested.rows(batches[0]), turn)
+            return self.result(call.program, call.run(), shares[0].rows, turn)
+
+    def _checked_whole(self, share: Share, turn: Turn) -> Call | None:
+        model = self.graphs.find(share, turn)
+        call = None if model is None else self.graphs.whole(model)
+        if model is None or call is None or not self.trials.whole(call, model, share, []):
+            return None
+        self.graphs.rule.adopt(call.program.returned["used"])
+        return call
 
     def result(self, program: private.Program, outputs: Any, rows: int, turn: Turn) -> Result:
         """Of a whole step. On a GPU, the next replay would overwrite its outputs."""
         done = program.unflatten(outputs if self.lost.is_cpu else [output.clone() for output in outputs])
         total, count = self.recipe.known(done["total"]), self.recipe.known(done["count"])
         failed = self.recipe.waits and bool(self.lost)
-        return Result(total, count, rows, seen=turn.collect([done["seen"]], self.name), failed=failed)
+        return Result(total, count, rows, seen=turn.collect([done["seen"]], done["kind"], self.name), failed=failed)
 
-    def backward(self, batch: Any, turn: Turn, reducer: Reducer | None) -> Pass:
+    def backward(self, share: Share, turn: Turn, reducer: Reducer | None) -> Pass:
         call = None
         if self.plan.compiled and not self.declined:
-            with self._or_eager(lambda: batch):
-                if model := self.graphs.find(batch, turn):
+            with self._or_eager(lambda: share):
+                if model := self.graphs.find(share, turn):
                     params, large = model.params, set(map(id, reducer.large if reducer else ()))
-                    call = self.graphs.gradients(model, [at for at, p in enumerate(params) if id(p) in large])
+                    found = self.graphs.gradients(model, [at for at, p in enumerate(params) if id(p) in large])
+                    call = found if found and self.trials.gradients(found, model, share) else None
         if call is None:
-            return super().backward(batch, turn, reducer)
+            return super().backward(share, turn, reducer)
 
         def receive(grad: Tensor, at: int) -> None:
             assert reducer is not None
@@ -108,7 +128,10 @@ class CompiledLearner(Learner):
         call, params = None, [p for p in self.params() if p.grad is not None] if result.in_graph else []
         if params and obstacle(self.optimizer) is None and not self.recipe.sharded:
             with self._or_eager(None):
-                call = self.graphs.update(params, result.total, result.count)
+                found = self.graphs.update(params, result.total, result.count)
+                if found and self.trials.update(found, params, result, self.progress.step + 1):
+                    self.graphs.rule.adopt([True] * len(params))
+                    call = found
         if call is None:
             return super().apply(result, again)
         with torch.no_grad():
@@ -116,29 +139,35 @@ class CompiledLearner(Learner):
         result.failed = self.recipe.waits and bool(self.lost)
         return bool(applied) if self.recipe.waits else applied
 
-    def explain(self, batches: list[Any]) -> None:
+    def explain(self, shares: list[Any]) -> None:
         """After a failed step, raise the error that eager PyTorch would have raised, if there is one."""
-        for batch in batches if self.plan.compiled and self.lost.is_cpu else ():
-            if batch is not None:
-                self.graphs.rehearse(batch)
+        for share in shares if self.plan.compiled and self.lost.is_cpu else ():
+            if share is not None:
+                self.graphs.rehearse(share)
 
     @contextmanager
-    def _or_eager(self, batch: Callable[[], Any] | None) -> Iterator[None]:
-        """Around finding a graph, which changes nothing: on any failure the run goes on eagerly, or says why not."""
-        began, known = time.perf_counter(), len(self.graphs.built)
+    def _or_eager(self, share: Callable[[], Share] | None) -> Iterator[None]:
+        """Around finding and checking a graph, which changes nothing. On a failure, go on eagerly or say why."""
+        window = self.progress.window
+        began, known, checking = time.perf_counter(), len(self.graphs.built), window.seconds.get("check", 0.0)
         try:
             yield
+        except StaleOptimizer:
+            raise
         except Exception as error:
             self.graphs.status("")
+            dropped = isinstance(error, Disagreement)
+            what = f"graph was dropped at step {self.progress.step + 1:,}" if dropped else "step cannot be compiled"
             if self.strict:
-                if batch is not None and private.own_error(error):
-                    self.explain([batch()])
+                if share is not None and (private.own_error(error) or self.trials.plain_raised):
+                    self.explain([share()])
                 mend = 'Use compile="auto" to run it eagerly.'
-                raise CompileError(f"The step cannot be compiled: {_cause(error)}. {mend}") from error
-            self.plan.choose(False, f"Eager, because the step cannot be compiled: {_cause(error)}.")
+                raise CompileError(f"The {what}: {_cause(error)}. {mend}") from error
+            self.plan.choose(False, f"Eager, because the {what}: {_cause(error)}.")
+            self.plan.dropped = dropped
             log.info("%s", self.plan.reason)
         if len(self.graphs.built) > known or not self.plan.compiled:
-            self.progress.window.spend("compile", time.perf_counter() - began)
+            window.spend("compile", time.perf_counter() - began - (window.seconds.get("check", 0.0) - checking))
 
 
 def _accumulate(param: Tensor, grad: Tensor, own: bool) -> None:

@@ -2,16 +2,19 @@
 
 import ast
 import gc
+import hashlib
 import logging
+import math
 import sys
 import tempfile
 import threading
 import types
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
@@ -79,11 +82,6 @@ def _onednn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise.default._op
 
 
-def backward(loss: Tensor, gradient: Tensor, params: list[Tensor] | None) -> None:
-    """`loss.backward(gradient, inputs=params)` without its checks, which take as long as a small model's forward."""
-    torch.autograd.graph._engine_run_backward((loss,), (gradient,), False, False, tuple(params or ()), True, True)
-
-
 def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
@@ -140,10 +138,13 @@ def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
 
 def is_observed(optimizer: Optimizer) -> bool:
     """Whether someone has hooked or replaced `step`, so that it must really be called."""
-    hooks = (
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks,
-        _optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks,
-    )  # fmt: skip
+    try:
+        hooks = (
+            optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks,
+            _optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks,
+        )  # fmt: skip
+    except AttributeError:
+        return True
     own = vars(optimizer).get("step")
     return any(hooks) or not (
         own is None or getattr(own, "__wrapped__", None) is type(optimizer).step
@@ -159,12 +160,28 @@ def hidden_hook(modules: list[nn.Module], params: list[Tensor]) -> str | None:
     return "a backward hook" if any(m._backward_hooks or m._backward_pre_hooks for m in modules) else None
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return (
-        isinstance(module, torch.jit.ScriptModule)
-        or "_orig_mod" in module._modules
-        or module._compiled_call_impl is not None
+def written(op: Any, args: Any, result: Any) -> list[Tensor]:
+    """The tensors that a call of an operation made or wrote to."""
+    changed = [value for value, kind in zip(args, op._schema.arguments) if kind.is_write]
+    return list({id(tensor): tensor for tensor in nested.tensors([result, changed])}.values())
+
+
+def output_bytes(node: Any) -> int:
+    """The size of the results of the operation that an autograd node is the backward of."""
+    return sum(
+        math.prod(each.shape) * each.dtype.itemsize for each in node._input_metadata if not each.is_nested_tensor
     )
+
+
+def unwatched() -> Any:
+    """A context in which no torch function mode sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
+def watch_workers() -> None:
+    """Have torch put in its handler of SIGCHLD now, and not when the first loader starts its workers."""
+    with suppress(AttributeError):
+        torch.utils.data._utils.signal_handling._set_SIGCHLD_handler()
 
 
 def memory(tensor: Tensor) -> int:
@@ -183,13 +200,6 @@ def autograd_on() -> Iterator[None]:
 def is_mapped() -> bool:
     """Whether this runs under `torch.func`."""
     return torch._C._are_functorch_transforms_active()
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether this runs under `torch.func`, batched or forward-mode differentiation, or hooks on saved tensors."""
-    mapped = is_mapped() or torch._C._functorch.is_legacy_batchedtensor(tensor)
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    return mapped or hooked or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -242,6 +252,7 @@ class Guarded:
         self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
         self.known = torch._dynamo.run(own)
         self.recurrent = recurrent
+        weakref.finalize(self, torch._dynamo.reset_code, own.__code__).atexit = False
         self.settings: list[tuple[Any, dict[str, Any]]] = [
             (shapes, {"use_duck_shape": False}),
             (torch._dynamo.config, {
@@ -389,7 +400,8 @@ def inductor(graph: fx.GraphModule, inputs: list[Tensor], body: bool = False) ->
         return wrapped
     source, call = ast.parse(kernel.source_code).body, kernel.current_callable
     (function,) = (node for node in source if isinstance(node, ast.FunctionDef) and node.name == call.__name__)
-    call = kernel.current_callable = hoisted(function, call.__globals__, {"empty_strided_cpu", "reinterpret_tensor"})
+    call, graph.meta["scratch"] = hoisted(function, call.__globals__, {"empty_strided_cpu", "reinterpret_tensor"})
+    kernel.current_callable = call
     apart = len(set(map(memory, inputs))) == len(inputs)
     constants = graph.graph.find_nodes(op="get_attr")  # which the wrappers pass as further inputs
     if not bare or not apart or constants or len(kernel.output_strides) != len(outputs):  # type: ignore[arg-type]
@@ -506,11 +518,17 @@ class Program:
             self.random = any(
                 torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ()) for n in graph.graph.nodes
             )
+            values = [t for node in graph.graph.nodes for t in nested.tensors(node.meta.get("val"))]
+            self.rounding = max((torch.finfo(t.dtype).eps for t in values if t.is_floating_point()), default=0.0)
+            # Equal in two processes if they run the same code on the same sizes.
+            about = graph.code, [t.shape for t in examples], torch.__version__, torch.get_num_threads()
+            self.digest = hashlib.sha256(repr(about).encode()).hexdigest()[:16]
             try:
                 self.run = inductor(graph, fakes, body)
             except Exception:
                 with spare_cache():
                     self.run = inductor(graph, fakes, body)
+        self.scratch: list[Tensor] = graph.meta.get("scratch", [])
         for node in graph.graph.nodes:
             if node.target in HAVE_BODIES:
                 node.target(*fx.map_arg(node.args, _zeros))
@@ -524,6 +542,11 @@ class Program:
         if sizes not in self.fitting:
             self.fitting[sizes] = self.guard is None or self.shapes.evaluate_guards_expression(self.guard, sizes)
         return self.fitting[sizes]
+
+    def spoil_scratch(self) -> None:
+        """Nothing in it may matter from one call to the next. All bits set is NaN, or -1."""
+        for tensor in self.scratch:
+            tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(255)
 
     def unflatten(self, outputs: Sequence[Tensor]) -> Any:
         """What `fn` returned, with this call's tensors in it."""

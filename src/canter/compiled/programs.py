@@ -15,7 +15,8 @@ from torch import Tensor
 from canter import nested, step
 from canter.compiled.update import Update
 from canter.errors import CompileError
-from canter.objective import Outcome
+from canter.losses.criterion import ClassFacts
+from canter.losses.objective import Outcome
 from canter.recipe import Turn
 from canter.rewrites.graph import Rewrites
 from canter.rewrites.sums import Checksums
@@ -65,16 +66,22 @@ class Model:
             with rewrites.layouts:
                 fields, sums = self.found.run(nested.leaves(batch), held, numbers, constants)
             self.counted = fields["weight"] != 0  # a batch that counts nothing may give NaN, and must add nothing
-            return Outcome(**fields), sums
+            return Outcome(**fields | {"facts": ClassFacts(fields["facts"])}), sums
 
         for at, leaf in enumerate(leaves) if deliver else ():
             leaf.register_post_accumulate_grad_hook(lambda leaf, at=at: deliver(at, leaf))
-        with torch.enable_grad(), rewrites, torch.autograd.set_multithreading_enabled(False):
-            done = step.differentiate(score, self.turn.watched(batch), self.turn, scale, None)
+        try:
+            with torch.enable_grad(), rewrites, torch.autograd.set_multithreading_enabled(False):
+                done = step.differentiate(score, self.turn.watched(batch), self.turn, scale, None)
+        except (RuntimeError, ValueError) as error:  # such as a view that the new layout forbids
+            if self.layouts and rewrites.layouts.convolves:
+                raise LayoutMatters from error
+            raise
         if self.layouts and rewrites.layouts.convolves and not rewrites.layouts.safe():
             raise LayoutMatters
         if any(leaf.grad is not None and leaf.grad.is_sparse for leaf in leaves):
             raise CompileError("a gradient is sparse")
+        self.draws = rewrites.draws.outputs()
         self.checksums, total = rewrites.checksums, f"total:{self.name}"
         done.sums[total] = rewrites.bounds.poison(done.sums[total])
         return done, [leaf.grad for leaf in leaves]
@@ -111,7 +118,8 @@ def whole(
         statistic.copy_(torch.where(kept["lost"] == 0, statistic, value))
     for key, value in step.only_if(applied, done.sums).items():
         kept["sums"][key].add_(value)
-    return {"total": total, "count": count, "seen": done.seen, "used": [grad is not None for grad in grads]}
+    used = [grad is not None for grad in grads]
+    return {"total": total, "count": count, "seen": done.seen, "kind": done.kind, "used": used, "draws": model.draws}
 
 
 def gradients(model: Model, early: list[int], batch: Any, kept: dict[str, Any]) -> Any:
@@ -126,7 +134,7 @@ def gradients(model: Model, early: list[int], batch: Any, kept: dict[str, Any]) 
     grads = [
         None if grad is None or at in receipts else torch.where(model.counted, grad, 0) for at, grad in enumerate(grads)
     ]
-    return {"pass": done, "grads": grads, "receipts": receipts}
+    return {"pass": done, "grads": grads, "receipts": receipts, "draws": model.draws}
 
 
 _receivers: list[Callable[[Tensor, int], None]] = []

@@ -15,16 +15,19 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _escaping(body: list[ast.stmt]) -> set[str]:
-    """What the function returns, and all that this could be a view of."""
+    """What the function returns or makes an input's own memory (`weight.data = ...`), and all that those could view."""
     names = _names(body[-1])
+    for statement in body:
+        if any(isinstance(node, ast.Attribute) and node.attr == "set_" for node in ast.walk(statement)):
+            names |= _names(statement)
     for statement in reversed(body):
         if isinstance(statement, ast.Assign) and any(_names(target) & names for target in statement.targets):
             names |= _names(statement.value)
     return names
 
 
-def hoisted(function: ast.FunctionDef, scope: dict[str, Any], makers: set[str]) -> Callable[..., Any]:
-    """`function`, which is straight-line code, with its calls of `makers` on constants already made."""
+def hoisted(function: ast.FunctionDef, scope: dict[str, Any], makers: set[str]) -> tuple[Callable[..., Any], list[Any]]:
+    """`function`, which is straight-line code, with its calls of `makers` on constants already made; and those."""
     scope, room, body = dict(scope), _ROOM, []
     escaping = _escaping(function.body)
     made: set[str] = set()
@@ -42,7 +45,7 @@ def hoisted(function: ast.FunctionDef, scope: dict[str, Any], makers: set[str]) 
         body.append(statement)
     function.body = body
     exec(ast.unparse(function), scope)
-    return scope[function.name]
+    return scope[function.name], [scope[name] for name in made]
 
 
 def _is_fixed(value: ast.expr, made: set[str], makers: set[str]) -> bool:

@@ -40,6 +40,8 @@ def obstacle(optimizer: Optimizer) -> str | None:
         return f"canter has no captured rule for {type(optimizer).__name__}"
     if private.is_observed(optimizer):
         return "its step is hooked"
+    if "zero_grad" in vars(optimizer):
+        return "its zero_grad has been replaced"
     for group in optimizer.param_groups:
         if group.get("differentiable") or any(p.is_complex() for p in group["params"]):
             return "it is differentiable or has complex parameters"

@@ -47,9 +47,11 @@ def open_source(data: Any, batch_size: int | None, context: Context) -> Source:
         return _from_rows(data, data, context)
     if isinstance(data, Precut):
         columns = Columns(data.arrays, context.placement, precut=True)
-        return Arrays(data, context, orders.Order(len(columns), columns.cut or 1, context, whole=True), columns)
+        return Arrays(data, context, orders.Order(columns, columns.cut or 1, context, whole=True), columns)
     if isinstance(data, DataLoader) and _is_indexed(data):
         return _from_loader(data, context)
+    if context.predicting:
+        orders.refuse_reordering(data)
     return Stream(data, context)
 
 
@@ -65,29 +67,31 @@ def _is_indexed(loader: DataLoader[Any]) -> bool:
 
 def _from_rows(data: Any, options: Batches, context: Context) -> Source:
     rows = options.rows
-    if type(rows) is TensorDataset and options.collate is None:
-        rows = rows.tensors
-    columns = Columns(rows, context.placement) if holds_arrays(rows) else None
+    in_arrays = holds_arrays(rows) or (type(rows) is TensorDataset and options.collate is None)
+    columns = Columns(rows, context.placement) if in_arrays else None
     if columns is not None and (options.collate or options.pad is not None or callable(options.lengths)):
         raise ValueError("collate=, pad= and a lengths function are for a Dataset or a list of rows, not for arrays.")
     if columns is None and not (_is_dataset(rows) or isinstance(rows, list)):
         raise TypeError(f"Batches takes arrays, a Dataset or a list of rows, but got a {type(rows).__name__}.")
-    count, lengths = len(rows if columns is None else columns), None
-    if options.lengths is not None and context.shuffle:
-        given = options.lengths
-        lengths = torch.as_tensor([given(rows[row]) for row in range(count)] if callable(given) else list(given))
-        if len(lengths) != count:
-            raise ValueError(f"lengths has {len(lengths)} entries, but the data has {count} rows.")
-    order = orders.Order(count, options.size, context, options.drop_last and context.training, lengths)
+    counted = rows if columns is None else columns
+    measure = partial(_lengths, counted, options.lengths) if options.lengths is not None and context.shuffle else None
+    order = orders.Order(counted, options.size, context, options.drop_last and context.training, measure)
     if columns is not None:
         return Arrays(data, context, order, columns, options.transform)
     loading = Loading(rows, options.collate or partial(collate, pad=options.pad), options.transform)
     return Records(data, context, order, loading, {"num_workers": options.workers})
 
 
+def _lengths(rows: Any, given: Any) -> torch.Tensor:
+    lengths = torch.as_tensor([given(rows[row]) for row in range(len(rows))] if callable(given) else list(given))
+    if len(lengths) != len(rows):
+        raise ValueError(f"lengths has {len(lengths)} entries, but the data has {len(rows)} rows.")
+    return lengths
+
+
 def _from_loader(loader: DataLoader[Any], context: Context) -> Source:
     order = orders.of_loader(loader, context)
     if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate:
-        return Arrays(loader, context, order, Columns(loader.dataset.tensors, context.placement))
+        return Arrays(loader, context, order, Columns(loader.dataset, context.placement))
     loading = Loading(loader.dataset, loader.collate_fn, init=loader.worker_init_fn)
     return Records(loader, context, order, loading, {name: getattr(loader, name) for name in _WORKER_SETTINGS})

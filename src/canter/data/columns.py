@@ -1,6 +1,6 @@
 """Arrays as users hold them, gathered a batch at a time and never copied whole on the host."""
 
-import sys
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from canter import nested
 
-_WIDENED = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can convert these, and little else
+_WIDENED = (torch.int8, torch.int16, torch.int32, *_UNSIGNED)
+_SEQUENCES = (np.ndarray, list, tuple, Tensor)
+_MOST_LABELS = 1 << 24  # beyond this, a target's range is not worked out ahead
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,51 @@ class Placement:
     def put(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             dtype = self.dtype_for(leaf.dtype)
+            if leaf.dtype == torch.uint64 and (leaf.to(dtype) < 0).any():
+                raise ValueError("The data has a uint64 of 2**63 or more, which torch's int64 cannot hold.")
             if leaf.device == self.device:
                 return leaf if leaf.dtype == dtype else leaf.to(dtype)
             if leaf.is_cpu and self.device.type == "cuda" and not leaf.is_sparse:
                 return leaf.pin_memory().to(self.device, non_blocking=True).to(dtype)  # the host runs ahead
             return leaf.to(self.device, dtype)
         if is_array(leaf):
-            array = np.asarray(leaf)
+            array = leaf.toarray() if _is_scipy(leaf) else np.asarray(unmasked(leaf, "A batch"))
             return self.put(_tensor(array)) if array.dtype.kind in "biufc" else leaf
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and hasattr(value, "shape")
+    return (hasattr(value, "__array__") and (hasattr(value, "shape") or hasattr(value, "null_count"))) or _is_scipy(
+        value
+    )
+
+
+def _is_scipy(value: Any) -> bool:
+    return type(value).__module__.startswith("scipy.sparse")
+
+
+def headings_of(value: Any) -> list[Any] | None:
+    """The names of the columns of a pandas, polars or Arrow table."""
+    if not is_array(value) or not hasattr(value, "columns"):
+        return None
+    return list(value.column_names if hasattr(value, "column_names") else value.columns)
+
+
+def unmasked(values: Any, name: str) -> Any:
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values. Fill them with .filled(value), or drop those rows.")
+    return values
+
+
+def label_range(labels: Any) -> tuple[float, float] | None:
+    """The least and greatest of an array's values, unless it is too large or of a kind that holds no labels."""
+    if not isinstance(labels, (Tensor, np.ndarray)) or not 0 < math.prod(labels.shape) <= _MOST_LABELS:
+        return None
+    labels = labels.detach() if isinstance(labels, Tensor) else _tensor(labels)
+    if labels.is_complex() or labels.layout != torch.strided:
+        return None
+    least, greatest = (labels.long() if labels.dtype in _UNSIGNED else labels).aminmax()
+    return least.item(), greatest.item()
 
 
 def holds_arrays(data: Any) -> bool:
@@ -61,7 +97,7 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 
 class _Frame:
-    """A pandas frame whose columns lie apart in memory."""
+    """A table whose columns lie apart in memory."""
 
     def __init__(self, columns: list[np.ndarray]) -> None:
         self.columns, self.shape = columns, (len(columns[0]), len(columns))
@@ -70,15 +106,51 @@ class _Frame:
         return np.stack([column[index] for column in self.columns], 1)
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
-    if hasattr(values, "isna") and values.ndim == 1 and values.dtype.kind != "f" and values.isna().any():
+class _Sparse:
+    """A SciPy matrix. Only the rows of a batch are made dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, self.shape = matrix.tocsr(), matrix.shape
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.matrix[index].toarray()
+
+
+class _Vectors:
+    """A column in which each value is an array."""
+
+    def __init__(self, values: np.ndarray, name: str) -> None:
+        shapes = {np.shape(unmasked(value, name)) for value in values}
+        if len(shapes) > 1:
+            raise ValueError(f"{name} has rows of different lengths. Use canter.Batches(rows, size, pad=0).")
+        self.values, self.shape = values, (len(values), *shapes.pop())
+        self.dtype = np.result_type(*{_numbers(value, name).dtype for value in values})
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.array([np.asarray(value) for value in self.values[index]], self.dtype)
+
+
+def _lacks_values(values: Any) -> bool:
+    """pandas marks a missing float as NaN, which is found when the loss is."""
+    if hasattr(values, "isna"):
+        return values.ndim == 1 and values.dtype.kind != "f" and values.isna().any()
+    missing = getattr(values, "null_count", 0)  # polars and Arrow
+    return bool(missing() if callable(missing) else missing)
+
+
+def _numbers(values: Any, name: str, vectors: bool = False) -> Any:
+    if _lacks_values(values):
         raise ValueError(f"{name} has missing values. Fill them or drop those rows.")
     try:
-        array = np.asarray(values)
+        array = np.asarray(unmasked(values, name))
     except ValueError as error:
+        if isinstance(values, np.ma.MaskedArray):
+            raise
         raise ValueError(f"{name} has rows of different lengths. Use canter.Batches(rows, size, pad=0).") from error
     if array.dtype.kind == "O" and all(isinstance(v, (int, float, np.number, np.bool_)) for v in array.flat):
         array = np.array(array.tolist())
+    if vectors and array.dtype.kind == "O" and array.ndim == 1 and all(isinstance(v, _SEQUENCES) for v in array):
+        return _Vectors(array, name)
     if array.dtype.kind not in "biufc":
         example = next((v for v in array.flat if not isinstance(v, (int, float))), "")
         raise ValueError(
@@ -89,28 +161,45 @@ def _numbers(values: Any, name: str) -> np.ndarray:
 
 
 def _column(values: Any, name: str) -> Any:
-    if hasattr(values, "columns") and hasattr(values, "iloc"):
-        parts = [_numbers(part, f"Column {label!r} of {name}") for label, part in values.items()]
+    if _is_scipy(values):
+        return _Sparse(values)
+    if (headings := headings_of(values)) is not None:
+        is_pandas = hasattr(values, "iloc")
+        named = values.items() if is_pandas else ((label, values[label]) for label in headings)
+        parts = [_numbers(part, f"Column {label!r} of {name}") for label, part in named]
         if not parts:
             raise ValueError(f"{name} has no columns.")
-        whole = values.iloc[:2].to_numpy()
-        if not np.may_share_memory(whole, parts[0]):
+        if not is_pandas or not np.may_share_memory(values.iloc[:2].to_numpy(), parts[0]):
             return _Frame(parts)
     if isinstance(values, list) and values and isinstance(values[0], Tensor):
         raise ValueError(
             f"{name} is a list of tensors. Stack them, or make rows: canter.Batches(list(zip(x, y)), size, pad=0)."
         )
-    array = values.detach() if isinstance(values, Tensor) else _numbers(values, name)
-    if not array.ndim:
+    array = values.detach() if isinstance(values, Tensor) else _numbers(values, name, vectors=True)
+    if not array.shape:
         raise ValueError(f"{name} is a single value, not an array of rows.")
-    return _tensor(array) if isinstance(array, np.ndarray) and _viewable(array) else array
+    array = _tensor(array) if isinstance(array, np.ndarray) and _viewable(array) else array
+    if isinstance(array, Tensor) and array.layout != torch.strided:
+        return array.to_sparse_coo().coalesce()  # the one sparse layout from which rows can be picked
+    return array.cpu().numpy() if isinstance(array, Tensor) and array.dtype in _UNSIGNED else array
 
 
 class Columns:
     """One array, or tuples and dicts of them, with the same number of rows."""
 
     def __init__(self, data: Any, placement: Placement, precut: bool = False) -> None:
-        self.placement = placement
+        self.placement, self.data = placement, data
+        self._read(precut)
+
+    def refresh(self) -> None:
+        """Between epochs, a `TensorDataset` may have been given other tensors."""
+        if isinstance(self.data, TensorDataset) and self.data.tensors is not self.given:
+            self._read(precut=False)
+            self.keep_on_device()
+
+    def _read(self, precut: bool) -> None:
+        self.given = self.data.tensors if isinstance(self.data, TensorDataset) else self.data
+        data = tuple(self.given) if isinstance(self.data, TensorDataset) else self.given
         given: dict[str, Any] = {}
         self.layout = self._find(data, "data", given)
         self.arrays = [_column(values, name) for name, values in given.items()]
@@ -120,14 +209,16 @@ class Columns:
         if len(set(lead)) > 1 or len(lead[0]) != 1 + precut:
             found = ", ".join(f"{name} has {' × '.join(map(str, sizes))}" for name, sizes in zip(given, lead))
             raise ValueError(f"The arrays must have the same length{' as steps × batch' * precut}, but {found}.")
-        _check_indexes({name: values.index for name, values in given.items() if _labelled(values)})
-        self.headings = {name: list(v.columns) for name, v in given.items() if hasattr(v, "iloc") and v.ndim == 2}
+        _check_indexes({name: values.index for name, values in given.items() if hasattr(values, "iloc")})
+        # A lone input is named as the first of a tuple, so that `predict` and `fit` agree.
+        places = {name: name if isinstance(data, tuple) else name.replace("data", "data[0]", 1) for name in given}
+        self.headings = {places[name]: heads for name, values in given.items() if (heads := headings_of(values))}
         self.cut = lead[0][1] if precut else None
         if precut:
             self.arrays = [array.reshape(-1, *array.shape[2:]) for array in self.arrays]
         self.flat = type(self.layout) is tuple and not any(self.layout)
         self.host = self.arrays
-        self.row_bytes = max(1, sum(array[:1].nbytes for array in self.arrays))
+        self.row_bytes = max(1, sum(_row_bytes(array) for array in self.arrays))
 
     def _find(self, data: Any, name: str, given: dict[str, Any]) -> Any:
         if isinstance(data, Mapping):
@@ -144,11 +235,7 @@ class Columns:
     @property
     def resident(self) -> bool:
         """Whether every array is a tensor on the model's device, where a compiled step can gather from it."""
-        return all(isinstance(array, Tensor) and array.device == self.placement.device for array in self.arrays)
-
-    @property
-    def starts_with_floats(self) -> bool:
-        return self.placement.put(self.host[0][:1]).is_floating_point()
+        return all(isinstance(a, Tensor) and a.device == self.placement.device and not a.is_sparse for a in self.arrays)
 
     def keep_on_device(self) -> None:
         """Move the arrays to a GPU if they take under a quarter of its memory."""
@@ -169,28 +256,21 @@ class Columns:
         return tuple(parts) if self.flat else nested.refill(self.layout, parts)
 
     def label_range(self) -> tuple[float, float] | None:
-        """The least and greatest target, if each row has just one."""
-        if (
-            not isinstance(self.layout, tuple)
-            or self.layout[-1] is not None
-            or self.host[-1].shape[1:] not in ((), (1,))
-        ):
+        ends_in_target = isinstance(self.layout, tuple) and self.layout[-1] is None
+        if not ends_in_target:
             return None
-        labels = self.host[-1][:]
-        if isinstance(labels, Tensor) and (labels.is_complex() or labels.dtype in _WIDENED[3:]):
-            return None
-        return labels.min().item(), labels.max().item()
+        target = self.host[-1]
+        return label_range(target[:] if isinstance(target, _Frame) and target.shape[1] == 1 else target)
+
+
+def _row_bytes(array: Any) -> int:
+    return math.prod(array.shape[1:]) * (array.element_size() if isinstance(array, Tensor) else array[:1].itemsize)
 
 
 def _rows(array: Any, index: Tensor) -> Any:
     if isinstance(array, Tensor):
         return array.index_select(0, index if index.device == array.device else index.to(array.device))
     return np.ascontiguousarray(array[index.numpy()])
-
-
-def _labelled(values: Any) -> bool:
-    """Whether it has a pandas index that says more than each row's position."""
-    return hasattr(values, "iloc") and not values.index.equals(sys.modules["pandas"].RangeIndex(len(values)))
 
 
 def _check_indexes(indexes: dict[str, Any]) -> None:

@@ -3,18 +3,21 @@
 import os
 import signal
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from canter import nested, seeds
-from canter.data import fingerprint
+from canter import batches, nested, seeds
+from canter.batches import Share
+from canter.data import fingerprint, orders
 from canter.data.columns import Columns
 from canter.data.orders import Cuts, Order
 from canter.data.source import Context, Source
 
 _BLOCK = 1 << 18  # bytes
+_GRACE = 30  # seconds that a worker lives on after SIGTERM, if other processes may be waiting for its batch
 
 
 class Rows(Source):
@@ -32,7 +35,14 @@ class Rows(Source):
         return self._cuts
 
     def _cut(self) -> Cuts:
-        return self.order.cuts(self.epoch)
+        cuts = self.order.cuts(self.epoch, self.round)
+        self.length = len(cuts)
+        return cuts
+
+    def row_order(self) -> Tensor | None:
+        if not isinstance(self.order, orders.LoaderOrder) or self.cuts.keys is not None:
+            return None
+        return orders.back_in_order(self.cuts.index, len(self.data.dataset), self.order.loader)
 
     def share(self, position: int) -> Tensor | None:
         """The row numbers that this process takes of one batch."""
@@ -42,10 +52,12 @@ class Rows(Source):
             start, stop = (start + edge for edge in world.part(stop - start))
         return cuts.index[start:stop] if stop > start else None
 
-    def seed(self, position: int) -> int:
-        return self.context.seed_for(seeds.Use.DATA, self.context.world.rank, self.epoch, position)
+    def seed(self, position: int) -> int | None:
+        if self.context.predicting:
+            return None
+        return self.context.seed_for(seeds.Use.DATA, self.context.world.rank, self.round, position)
 
-    def take(self, count: int) -> list[Any]:
+    def take(self, count: int) -> list[Share | None]:
         shares = [self._fetch(at) for at in range(self.position, min(self.position + count, len(self.cuts)))]
         self.skip(len(shares))
         return shares
@@ -54,7 +66,7 @@ class Rows(Source):
         self.position += count
         self.over = self.position >= len(self.cuts)
 
-    def _fetch(self, position: int) -> Any:
+    def _fetch(self, position: int) -> Share | None:
         raise NotImplementedError
 
     def start(self, epoch: int) -> None:
@@ -79,9 +91,11 @@ class Arrays(Rows):
         self.columns, self.transform = columns, transform
         self.ahead: list[Any] = []
         self.promised = 0
+        self.may_draw = transform is not None or isinstance(order, orders.LoaderOrder)
         columns.keep_on_device()
 
     def _cut(self) -> Cuts:
+        self.columns.refresh()
         cuts, device = super()._cut(), self.context.placement.device
         return (
             Cuts(self.context.placement.put(cuts.index), cuts.bounds)
@@ -92,19 +106,19 @@ class Arrays(Rows):
     def expect(self, batches: int) -> None:
         self.ahead, self.promised = [], self.position + batches
 
-    def _fetch(self, position: int) -> Any:
+    def _fetch(self, position: int) -> Share | None:
         if not self.ahead and self.transform is None and self.context.world.size == 1:
             self._gather_ahead(position)
         if self.ahead:
-            return self.ahead.pop()
+            return Share(self.ahead.pop())
         index = self.share(position)
-        return None if index is None else self._batch(index, position)
+        return None if index is None else Share(self._batch(index, position))
 
     def _gather_ahead(self, position: int) -> None:
         """A small batch costs little more than its calls, so one call gathers many."""
         size = int(self.cuts.bounds[1])
         count = min(self.promised - position, self.cuts.even - position, _BLOCK // (size * self.columns.row_bytes))
-        if count > 3:
+        if count > 3 and not any(getattr(array, "is_sparse", False) for array in self.columns.arrays):
             block = nested.leaves(self.columns.gather(self.cuts.index[position * size : (position + count) * size]))
             self.ahead = [*map(self.columns.batch, zip(*(part.unsafe_split(size) for part in block)))][::-1]
 
@@ -116,20 +130,22 @@ class Arrays(Rows):
         batch = self.columns.gather(index)
         if self.transform is None:
             return batch
-        seeds.seed_all(self.seed(position), self.context.placement.device)
-        return nested.apply(self.context.placement.put, self.transform(batch))
+        with seeds.lock:
+            self.context.seed_streams(seeds.Use.DATA, self.context.world.rank, self.round, position)
+            return nested.apply(self.context.placement.put, self.transform(batch))
 
     @property
     def can_burst(self) -> bool:
         """Whether a compiled step can gather the next batch by itself."""
         return self.transform is None and self.position < self.cuts.even and self.columns.resident
 
-    def sample(self) -> Any:
-        """A batch of the usual size."""
-        return self.columns.gather(self.cuts.index[: self.cuts.bounds[1]])
+    def peek(self) -> Share:
+        """The next batch, which stays the next."""
+        start, stop = self.cuts.bounds[self.position : self.position + 2].tolist()
+        return Share(self.columns.gather(self.cuts.index[start:stop]))
 
-    def spare(self) -> Any:
-        return self._batch(self.cuts.index[:2], 0)
+    def spare(self) -> Share:
+        return Share(self._batch(self.cuts.index[:2], 0))
 
     def label_range(self) -> tuple[float, float] | None:
         return self.columns.label_range() if self.transform is None else None
@@ -144,20 +160,45 @@ class Loading(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], transform: Any = None, init: Any = None):
         self.dataset, self.collate, self.transform, self.init = dataset, collate, transform, init
 
-    def __getitem__(self, job: tuple[int, list[int]]) -> Any:
+    def __getitem__(self, job: tuple[int | None, list[int]]) -> Any:
         seed, index = job
         if not index:
             return None
-        seeds.seed_all(seed)
+        if seed is None:
+            return self._load(index)
+        with seeds.lock:
+            seeds.seed_all(seed)
+            return self._load(index)
+
+    def _load(self, index: list[Any]) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
-        batch = self.collate(many(index) if many else [self.dataset[row] for row in index])
+        try:
+            rows = many(index) if many else [self._row(key) for key in index]
+        except Exception as error:
+            for key in index if many else ():  # the row that fails by itself raises here, and is named
+                self._row(key)
+            if many:
+                error.add_note(f"This happened while loading rows {index} of the {type(self.dataset).__name__}.")
+            raise
+        batch = self.collate(rows)
         return batch if self.transform is None else self.transform(batch)
 
-    def start_worker(self, worker: int) -> None:
+    def _row(self, key: Any) -> Any:
+        try:
+            return self.dataset[key]
+        except Exception as error:
+            error.add_note(f"This happened while loading row {key!r} of the {type(self.dataset).__name__}.")
+            raise
+
+    def start_worker(self, awaited: bool, worker: int) -> None:
+        """`awaited`: other processes wait for this one, so it cannot leave in the middle of its steps."""
         # A signal to the whole job must leave the workers alive until the step in hand is saved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if os.name == "posix":
             os.setpgrp()
+            if awaited:
+                signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE))
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # the user's own, as in their DataLoader
         if self.init is not None:
             self.init(worker)
 
@@ -175,7 +216,7 @@ class Records(Rows):
         self.loader: DataLoader[Any] | None = None
         self.arriving: Iterator[Any] | None = None
 
-    def _job(self, position: int) -> tuple[int, list[int]]:
+    def _job(self, position: int) -> tuple[int | None, list[int]]:
         index = self.share(position)
         return self.seed(position), [] if index is None else self._keys(index)
 
@@ -183,26 +224,32 @@ class Records(Rows):
         keys = self.cuts.keys
         return index.tolist() if keys is None else [keys[at] for at in index.tolist()]
 
-    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+    def __iter__(self) -> Iterator[tuple[int | None, list[int]]]:
         """The rest of the epoch, as the workers' sampler."""
         return map(self._job, range(self.position, len(self.cuts)))
 
-    def _fetch(self, position: int) -> Any:
-        if not self.settings["num_workers"]:
-            batch = self.loading[self._job(position)]
-        else:
-            self.loader = self.loader if self.loader is not None else DataLoader(
-                self.loading, batch_size=None, sampler=self, collate_fn=_as_is,
-                worker_init_fn=self.loading.start_worker, pin_memory=self.context.placement.device.type == "cuda",
-                **self.settings,
-            )  # fmt: skip
-            if self.arriving is None:
-                self.arriving = iter(self.loader)
-            batch = next(self.arriving)
-        return nested.apply(self.context.placement.put, batch)
+    def _fetch(self, position: int) -> Share | None:
+        index = self.share(position)
+        batch = self._from_workers() if self.settings["num_workers"] else self.loading[self._job(position)]
+        return None if index is None else batches.collated(nested.apply(self.context.placement.put, batch), len(index))
 
-    def spare(self) -> Any:
-        return nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])])
+    def _from_workers(self) -> Any:
+        if self.loader is None:
+            self.loader = DataLoader(
+                self.loading,
+                batch_size=None,
+                sampler=self,
+                collate_fn=_as_is,
+                worker_init_fn=partial(self.loading.start_worker, self.context.world.size > 1),
+                pin_memory=self.context.placement.device.type == "cuda",
+                **self.settings,
+            )
+        if self.arriving is None:
+            self.arriving = iter(self.loader)
+        return next(self.arriving)
+
+    def spare(self) -> Share:
+        return Share(nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])]))
 
     def start(self, epoch: int) -> None:
         super().start(epoch)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from canter import seeds
+from canter.batches import Share
 from canter.data.columns import Placement
 from canter.distributed.world import World
 
@@ -18,9 +19,14 @@ class Context:
     training: bool = False
     shuffle: bool = False
     no_lone_row: bool = False  # BatchNorm cannot train on one row, so a lone last row joins the batch before it
+    predicting: bool = False  # every row must come, in a known order, and draws come from the user's own streams
 
     def seed_for(self, use: seeds.Use, *place: int) -> int:
         return seeds.derive(self.seed, use, self.training, *place)
+
+    def seed_streams(self, use: seeds.Use, *place: int) -> None:
+        if not self.predicting:
+            seeds.seed_all(self.seed_for(use, *place), self.placement.device)
 
 
 class Source:
@@ -28,20 +34,27 @@ class Source:
 
     length: int | None = None  # batches in an epoch, if known
     batch_size: int | None = None
+    may_draw = True  # whether reading it runs code of the user's
 
     def __init__(self, data: Any, context: Context) -> None:
         self.data, self.context = data, context
         self.epoch = self.position = 0
         self.over = False  # the epoch's batches are used up
+        self.restart = 0  # the step at which this data took over an epoch that other data had begun
 
-    def take(self, count: int) -> list[Any]:
+    @property
+    def round(self) -> int:
+        """What this epoch's order and draws are seeded by. An epoch that starts again does not repeat them."""
+        return self.epoch + (self.restart << 32)
+
+    def take(self, count: int) -> list[Share | None]:
         """Up to `count` shares: fewer at the end of the epoch."""
         raise NotImplementedError
 
     def expect(self, batches: int) -> None:
         """This many batches will be taken in a row, with no hook between them that could change the data."""
 
-    def spare(self) -> Any:
+    def spare(self) -> Share:
         """Any batch, for a process that has no share but must go through a sharded model's motions."""
         raise NotImplementedError
 
@@ -56,15 +69,19 @@ class Source:
     def label_range(self) -> tuple[float, float] | None:
         return None
 
+    def row_order(self) -> Any:
+        """For `predict`: the index that puts this epoch's rows back in the data's order, if they are not in it."""
+        return None
+
     def start(self, epoch: int) -> None:
-        self.epoch, self.position, self.over = epoch, 0, False
+        self.epoch, self.position, self.over, self.restart = epoch, 0, False, 0
 
     def close(self) -> None:
         """Let go of worker processes. The position stays."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "position": self.position, "over": self.over}
+        return {"epoch": self.epoch, "position": self.position, "over": self.over, "restart": self.restart}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.start(state["epoch"])
-        self.position, self.over = state["position"], state["over"]
+        self.position, self.over, self.restart = state["position"], state["over"], state["restart"]

@@ -6,9 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import IterableDataset, default_collate
 
-from canter import nested, seeds
-from canter.data import fingerprint
+from canter import batches, nested, seeds
+from canter.batches import Share
+from canter.data import fingerprint, orders
+from canter.data.columns import label_range
 from canter.data.source import Context, Source
 
 _END = object()
@@ -30,16 +33,31 @@ class Stream(Source):
         # Processes split the batches that they hold in common. Once theirs differ, each has its own stream.
         self.own = context.world.size > 1 and len(set(context.world.gather(self.length))) > 1
         self.own_from = 0
+        self.generators = orders.generators(data)
+        self.began_at: list[Tensor] = []  # their states when this epoch began
+        self.said_whole = False
+        if isinstance(data, Sequence) and not any(context.world.gather(len(data))):
+            raise ValueError(f"The data is empty: it is a {type(data).__name__} of no batches.")
 
-    def take(self, count: int) -> list[Any]:
-        shares: list[Any] = []
+    def take(self, count: int) -> list[Share | None]:
+        position = self.position
+        try:
+            return self._take(count)
+        except Exception:
+            # The place stays true, so that it can be saved. The stream's own state may be past it.
+            self.position, self.over, self.iterator, self.held = position, False, None, []
+            raise
+
+    def _take(self, count: int) -> list[Share | None]:
+        shares: list[Share | None] = []
         while len(shares) < count and not self.over:
-            share = self._share(self.held.pop() if self.held else self._next(self.position))
-            if share is not _END:
-                again = count > 1 and not isinstance(self.opened, Sequence)  # a stream may fill one buffer anew
-                shares.append(nested.on_tensors(Tensor.clone, share) if again else share)
+            batch = self._share(self.held.pop() if self.held else self._next(self.position))
+            if batch is not _END:
+                if count > 1 and not isinstance(self.opened, Sequence):  # a stream may fill one buffer anew
+                    batch = nested.on_tensors(Tensor.clone, batch)
+                shares.append(None if batch is None else self._counted(batch))
                 self.position += 1
-            self.over = share is _END
+            self.over = batch is _END
         if not self.over and self.position == self.length and self.context.world.size == 1:
             self.held = [self._next(self.position)]  # a length is only a promise
             self.over = self.held[0] is _END
@@ -49,18 +67,32 @@ class Stream(Source):
                 "Pass a function that returns a new one." if self.last is not None or self.epoch
                 else "The data is empty. If it is a used-up generator, pass a function that returns a new one."
             )  # fmt: skip
+        if self.over and not (self.context.training or self.context.predicting):
+            self._restore_generators(self.began_at)
         return shares
+
+    def _counted(self, batch: Any) -> Share:
+        """A loader's batch size is its batches' rows, wherever their shapes agree with it."""
+        if self.batch_size is None or batches.rows(batch) == self.batch_size or self.context.world.size > 1:
+            return Share(batch)
+        return batches.collated(batch, self.batch_size, certain=False)
+
+    def _restore_generators(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self.generators, states):
+            generator.set_state(state)
 
     def _next(self, position: int) -> Any:
         if self.iterator is None:
             self.iterator = self._open()
         rank = self.context.world.rank if self.own and position >= self.own_from else 0
-        seeds.seed_all(self.context.seed_for(seeds.Use.DATA, rank, self.epoch, position), self.context.placement.device)
+        self.context.seed_streams(seeds.Use.DATA, rank, self.round, position)
         return next(self.iterator, _END)
 
     def _open(self) -> Iterator[Any]:
         rank = self.context.world.rank if self.own and not self.own_from else 0
-        seeds.seed_all(self.context.seed_for(seeds.Use.ORDER, rank, self.epoch))
+        self.context.seed_streams(seeds.Use.ORDER, rank, self.round)
+        self._restore_generators(self.began_at)
+        self.began_at = [generator.get_state() for generator in self.generators]
         if self.opened is not self.data:
             self.opened = self.data()
             if not hasattr(self.opened, "__iter__") or isinstance(self.opened, (Tensor, tuple, dict)):
@@ -71,6 +103,8 @@ class Stream(Source):
         saved, self.saved = self.saved, None
         if isinstance(self.opened, Sequence):
             return map(self.opened.__getitem__, range(self.position, len(self.opened)))
+        if self.context.training:
+            orders.set_epoch(self.opened, self.epoch)
         if saved is not None:
             self.opened.load_state_dict(saved)
         self.iterator = iter(self.opened)
@@ -97,35 +131,57 @@ class Stream(Source):
         return batch if self.own or world.size == 1 else self._slice(batch)
 
     def _slice(self, batch: Any) -> Any:
-        rows = nested.rows(batch)
-        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in nested.leaves(batch)):
-            return batch if self.context.world.rank == 0 else None
-        start, stop = self.context.world.part(rows)
-        return nested.apply(lambda leaf: leaf[start:stop], batch) if stop > start else None
+        """Only a loader's batch size shows where the rows of a ready batch lie: time may come first."""
+        world, size, leaves = self.context.world, self.batch_size, nested.leaves(batch)
+        stock = getattr(self.data, "collate_fn", None) is default_collate
+        rows = batches.rows(batch) if stock else size
+        rows_first = all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in leaves)
+        if rows and rows_first and (stock or not all(leaf.shape[1:2] == (size,) for leaf in leaves if leaf.dim() > 1)):
+            start, stop = world.part(rows)
+            return nested.apply(lambda leaf: leaf[start:stop], batch) if stop > start else None
+        if self.context.training and not self.said_whole and not self.position:
+            self.said_whole = True
+            log.info(
+                "Each ready batch goes whole to one process. Give rows, canter.Precut or a DataLoader to split it."
+            )
+        return batch if self.position % world.size == world.rank else None
 
-    def spare(self) -> Any:
+    def spare(self) -> Share:
         if self.last is None:
             raise ValueError("With shard=True, the stream of every process must give at least one batch.")
-        return nested.apply(self.context.placement.put, self.last)
+        return Share(nested.apply(self.context.placement.put, self.last))
+
+    def label_range(self) -> tuple[float, float] | None:
+        listed: list[Any] = self.data if isinstance(self.data, list) else [None]
+        if not all(batches.has_target(batch) and isinstance(batch[-1], Tensor) for batch in listed):
+            return None
+        ranges: list[Any] = [label_range(batch[-1]) for batch in listed]
+        return (min(r[0] for r in ranges), max(r[1] for r in ranges)) if ranges and all(ranges) else None
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
-        self.iterator, self.held, self.own_from = None, [], 0
+        self.iterator, self.held, self.own_from, self.began_at = None, [], 0, []
 
     def opaque(self) -> Any:
         return None if isinstance(self.data, Sequence) else getattr(self.data, "dataset", self.data)
 
     def describe(self, budget: int) -> dict[str, Any]:
         data = fingerprint.of_dataset(self.data, budget) if isinstance(self.data, Sequence) else "ready batches"
-        return {"data": data, "batch_size": self.batch_size}
+        about = {"data": data, "batch_size": self.batch_size}
+        dataset = getattr(self.data, "dataset", None)
+        if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
+            about["data.loaded"] = fingerprint.of_dataset(dataset, budget)
+        return about | fingerprint.of_sampler(self.data)
 
     def state_dict(self) -> dict[str, Any]:
         # A stream that a function makes anew each epoch has no state to carry past an epoch's end.
-        current = self.iterator is not None or (self.opened is self.data and self.epoch > 0)
+        current = self.iterator is not None or (self.opened is self.data and self.epoch > 0 and not self.position)
         exact = current and hasattr(self.opened, "state_dict") and all(batch is _END for batch in self.held)
         saved = self.opened.state_dict() if exact and self.saved is None else self.saved
-        return super().state_dict() | {"stream": saved, "own": self.own, "own_from": self.own_from}
+        order = self.began_at or [generator.get_state() for generator in self.generators]
+        return super().state_dict() | {"stream": saved, "own": self.own, "own_from": self.own_from, "order": order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.saved, self.own, self.own_from = state.get("stream"), state.get("own", False), state.get("own_from", 0)
+        self.began_at = state.get("order", [])

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from canter.errors import PeerError
 
@@ -94,6 +95,8 @@ class World:
 
     def copy_from_leader(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
+            if is_lazy(tensor):  # all processes will make it from one seed
+                continue
             packed = tensor.detach().contiguous()
             with self.talking():
                 dist.broadcast(packed, 0)

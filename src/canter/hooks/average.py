@@ -16,6 +16,8 @@ from canter.state import plain_name, statistics
 class MovingAverage(Hook):
     """average = decay·average + (1 − decay)·weights after each step, starting from the initial weights.
 
+    So that those are soon forgotten, the decay at step t is at most (1 + t) / (10 + t), or 0.5 while that is less.
+
     Validation in `fit`, and so the best weights, use the average. The model keeps the trained weights
     until `apply()`. BatchNorm's running statistics are averaged too.
     """
@@ -25,9 +27,13 @@ class MovingAverage(Hook):
             raise ValueError(f"decay must be at least 0 and below 1, but it is {decay!r}.")
         self.decay = decay
         self.average: dict[str, Tensor] = {}
+        self.steps = 0
+        self.model: Any = None
+
+    def attach(self, trainer: Any) -> None:
+        self.model = trainer.model
 
     def on_start(self, trainer: Any, event: Event) -> None:
-        self.model = trainer.model
         self._follow_model()
 
     def _follow_model(self) -> None:
@@ -41,7 +47,7 @@ class MovingAverage(Hook):
         }
         self.average = {
             name: torch.empty_like(t, dtype=torch.promote_types(t.dtype, torch.float32)).copy_(
-                self.average.get(name, t)
+                self.average[name] if name in self.average and self.average[name].shape == t.shape else t
             )
             for name, t in self.live.items()
         }
@@ -53,25 +59,34 @@ class MovingAverage(Hook):
             self._follow_model()
         average, live = self._lists
         live = [t.to(a.dtype) for a, t in zip(average, live)] if self._narrow else live
-        private.move_all_towards(average, live, 1 - self.decay)
+        self.steps += 1
+        private.move_all_towards(average, live, 1 - min(self.decay, max(0.5, (1 + self.steps) / (10 + self.steps))))
 
     def apply(self) -> None:
         """Put the average into the model."""
+        if self.model is None or not self.average:
+            raise ValueError(
+                "MovingAverage has no average yet: fit, or load a save, with a trainer that has this hook."
+            )
+        self._follow_model()
+        self._swap_in()
+
+    def _swap_in(self) -> None:
         for name, tensor in self.live.items():
             tensor.copy_(self.average[name])
 
     @contextmanager
     def validating(self) -> Iterator[None]:
         trained = {name: tensor.clone() for name, tensor in self.live.items()}
-        self.apply()
+        self._swap_in()
         try:
             yield
         finally:
             for name, tensor in self.live.items():
                 tensor.copy_(trained[name])
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return self.average
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self.average, "steps": self.steps}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.average = state
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.average, self.steps = state["average"], state["steps"]

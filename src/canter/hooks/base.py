@@ -1,9 +1,15 @@
 """Hooks watch a run and steer it."""
 
+import copy
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from canter import nested
 from canter.errors import check_choice, check_counts
 
 NEEDS = ("batch", "output", "target", "input_grads", "output_grads")
@@ -18,7 +24,8 @@ class Event:
     on_eval              figures (as `evaluate` returns them); in `fit`, also record
     on_record            record; closing (true when only the end of `fit` brought it about)
     on_epoch, on_end     record (the latest, or None)
-    on_start             validates, new_validation (whether there is validation data, and whether it changed)
+    on_start             validates, new_validation (whether there is validation data, and whether it changed);
+                         resumed (this fit comes from `run_dir`), replayed (and the run has gone on to a later one)
     """
 
     def __init__(self, **fields: Any) -> None:
@@ -37,6 +44,9 @@ class Hook:
 
     every: int = 1  # `on_grads` and `on_step` run on the steps whose number this divides
     needs: Collection[str] = ()
+
+    def attach(self, trainer: Any) -> None:
+        """When a trainer takes the hook over: before it fits, saves or loads."""
 
     def on_start(self, trainer: Any, event: Event) -> None:
         """At the start of `fit`, after any resume."""
@@ -71,6 +81,17 @@ class Hook:
         yield
 
 
+@dataclass
+class _Tenancy:
+    """Of a hook with a state, which several trainers may have been given."""
+
+    fresh: Any  # its state before any trainer used it
+    owner: "weakref.ref[Hooks]"
+
+
+_tenancies: dict[int, _Tenancy] = {}  # by the hook's id
+
+
 class Hooks:
     """A trainer's hooks, sorted by the calls that they override."""
 
@@ -78,6 +99,7 @@ class Hooks:
         self.all: list[Hook] = [hooks] if isinstance(hooks, Hook) else list(hooks)
         self.trainer = trainer
         self.running: set[str] = set()
+        self.parked: dict[int, Any] = {}  # this trainer's states of the hooks that another is using
         for hook in self.all:
             if not isinstance(hook, Hook):
                 raise TypeError(f"Each of hooks must be an instance of a canter.Hook subclass, but one is {hook!r}.")
@@ -92,6 +114,22 @@ class Hooks:
             for call in calls
         }
         self.per_step = self.by_call["on_grads"] + self.by_call["on_step"]
+
+    def claim(self) -> None:
+        """Give each hook the state that it has with this trainer, which at first is its fresh one."""
+        for hook in self.stateful().values():
+            tenancy = _tenancies.get(id(hook))
+            if tenancy is None:
+                _tenancies[id(hook)] = _Tenancy(_copy_of_state(hook), weakref.ref(self))
+                weakref.finalize(hook, _tenancies.pop, id(hook))
+            elif (owner := tenancy.owner()) is not self:
+                if owner is not None:
+                    owner.parked[id(hook)] = _copy_of_state(hook)
+                tenancy.owner, state = weakref.ref(self), self.parked.pop(id(hook), tenancy.fresh)
+                if state is not None:
+                    hook.load_state_dict(copy.deepcopy(state))
+        for hook in self.all:
+            hook.attach(self.trainer)
 
     def due(self, call: str, step: int) -> list[Hook]:
         return [hook for hook in self.by_call[call] if step % hook.every == 0]
@@ -121,6 +159,16 @@ class Hooks:
                 name = type(hook).__name__
                 found[f"{name}#{sum(key.startswith(f'{name}#') for key in found)}"] = hook
         return found
+
+
+def _copy_of_state(hook: Any) -> Any:
+    try:
+        state = hook.state_dict()
+    except AttributeError:  # it makes its state in on_start
+        return None
+    return copy.deepcopy(
+        nested.on_tensors(Tensor.detach, state) if any(t.grad_fn for t in nested.tensors(state)) else state
+    )
 
 
 def _needs(hook: Hook) -> Collection[str]:

@@ -19,7 +19,7 @@ class TensorBoard(Hook):
         self.writer: Any = None
 
     def on_start(self, trainer: Any, event: Event) -> None:
-        if trainer.rank == 0:
+        if trainer.rank == 0 and not event.replayed:
             from torch.utils.tensorboard import SummaryWriter
 
             self.on_end(trainer, event)
@@ -49,7 +49,7 @@ class MLflow(Hook):
         self.client: Any = None
 
     def on_start(self, trainer: Any, event: Event) -> None:
-        if trainer.rank != 0:
+        if trainer.rank != 0 or event.replayed:
             return
         from mlflow import MlflowClient
 

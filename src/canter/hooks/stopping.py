@@ -24,6 +24,8 @@ class EarlyStop(Hook):
     def on_start(self, trainer: Any, event: Event) -> None:
         if event.new_validation:
             self.best, self.waited = math.inf, 0
+        elif not event.resumed and self.waited >= max(1, self.patience):
+            self.waited = 0  # it ended an earlier fit, and this one is to train
         if self.monitor.startswith("val/") and not event.validates:
             raise ValueError(f"EarlyStop watches {self.monitor!r}, but fit was given no validation data.")
         self._decide(trainer)

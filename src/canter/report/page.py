@@ -96,7 +96,8 @@ def _confusion(name: str, table: Confusion) -> str:
 
 
 def _time(run: RunView) -> str:
-    parts = {"compiling": run.time("compile"), "waiting for data": run.time("data")}
+    parts = {"compiling": run.time("compile"), "checking graphs": run.time("check")}
+    parts |= {"waiting for data": run.time("data")}
     parts |= {part: run.time(part) for part in ("forward", "backward", "update")}
     parts["the rest" if run.time("forward") else "steps"] = max(0.0, run.time("train") - sum(parts.values()))
     parts["validation"] = run.time("val")

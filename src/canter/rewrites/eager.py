@@ -1,62 +1,16 @@
-"""Speed without a compiler. The first pass is plain and is surveyed; later ones use the rewrites that it calls for."""
+"""The one speed-up of an eager forward and backward: large matrix products through oneDNN, where that is faster."""
 
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from canter import nested
 from canter.compiled import private
-from canter.rewrites import dropout, gru, keeping, products
-from canter.rewrites.layout import EAGERLY, Layouts
-
-T = TypeVar("T")
-aten = torch.ops.aten
-_DETOUR = 1 << 20  # what each product's call through Python costs, in multiplications that oneDNN would speed up
-_RECURRENT: dict[Any, Any] = {torch.gru: gru.gru}
-_CALLS = 15  # in a usual pass, for each parameter
-
-
-@dataclass
-class Cost:
-    """What one forward and backward is made of."""
-
-    calls: int = 0
-    bytes: int = 0  # read and written by all but products and library layers, which compiling does not speed up
-    kernels: bool = False  # it has products or masks large enough for our kernels
-    layouts: bool = False
-    small: bool = True  # every operation is over before a second thread could help
-
-
-class _Survey(private.DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.cost, self.foreign, self.gain = Cost(), False, 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.cost.calls += 1
-        self.foreign |= func.namespace not in ("aten", "canter", "profiler")  # an extension may assume a layout
-        if func in (aten.mm.default, aten.addmm.default):
-            a, b = args[-2:]
-            self.gain += (a.numel() * b.shape[1] - products.LARGE if products.suits(a, b) else 0) - _DETOUR
-        elif func is aten.bernoulli_.float:
-            self.cost.kernels |= args[0].is_cpu and args[0].numel() >= dropout.LARGE
-        if not getattr(func, "is_view", True):
-            layer = any(word in func.name() for word in ("convolution", "rnn", "attention"))
-            heavy = layer or "mm" in func.name() or "embedding" in func.name()
-            given, made = nested.tensors(args), nested.tensors(result)
-            moved = [] if "rnn" in func.name() else made if heavy else given + made
-            self.cost.bytes += sum(t.numel() * t.element_size() for t in moved)
-            largest = max((t.numel() for t in given + made), default=0)
-            terms = min(*given[-2].shape, given[-1].shape[-1]) if func.name().endswith("mm") and given[-1].dim() else 1
-            self.cost.small &= not layer and largest * terms <= private.SMALL
-        return result
+from canter.rewrites import processor, products
 
 
 class _Here(threading.local):
@@ -75,76 +29,45 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1)
     return products.onednn(a, b, bias) if fits and products.suits(a, b) else NotImplemented
 
 
-def _bernoulli_(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    fits = _here.active and generator is None and 0 < p < 1 and x.numel() >= dropout.LARGE
-    return dropout.fill(x, p) if fits else NotImplemented
+_KERNELS = private.Kernels({"mm": _mm, "addmm": _addmm})
 
 
-_KERNELS = private.Kernels({"mm": _mm, "addmm": _addmm, "bernoulli_.float": _bernoulli_})
+@cache
+def _work_here() -> bool:
+    """They rest on torch's private interface, so they are tried once before they are used."""
+    a = torch.arange(64.0, dtype=torch.float32, device="cpu").view(8, 8)
+    try:
+        with _KERNELS.installed():
+            return torch.equal(products.onednn(a, a), a @ a)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
-class Tuning:
-    """A context around each pass, inside one `session()`."""
+class FastProducts:
+    """`with fast.on(rows):` around each pass, inside one `session()`. The model's layers and the rows decide."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device = model, device
-        self.off = any(map(private.is_compiled, model.modules()))  # the user's own compiler must not meet our modes
-        self.recurs = any(isinstance(module, nn.GRU) for module in model.modules()) and not self.off
-        self.cost: Cost | None = None
-        self.surveyed: Callable[..., None] = lambda cost: None
-        self.holding = False
-        self.watchers: tuple[_Survey | None, Layouts | None] = None, None
+    def __init__(self, model: nn.Module, device: torch.device, allowed: bool) -> None:
+        self.model, self.allowed = model, allowed and device.type == "cpu"
+        self.wanted, self.installed, self.usual_size = False, False, 0
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        layers = self.model.modules() if self.allowed and processor.ONEDNN_PAYS else ()
+        sizes = [layer.in_features * layer.out_features for layer in layers if isinstance(layer, nn.Linear)]
+        self.usual_size, self.installed = sum(sizes) // max(1, len(sizes)), False
         with ExitStack() as self.stack:
-            self.holding = False
             yield
 
-    def on_few_threads(self, work: Callable[..., T], *args: Any) -> T:
-        """Call `work`, on one thread if the pass is small."""
-        if self.cost is None or not self.cost.small or self.device.type != "cpu":
-            return work(*args)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return work(*args)
-        finally:
-            torch.set_num_threads(threads)
+    def on(self, rows: int) -> "FastProducts":
+        # Each product then takes a detour through Python, which only large ones repay.
+        self.wanted = rows * self.usual_size >= products.LARGE and _work_here()
+        return self
 
     def __enter__(self) -> None:
-        cost = self.cost
-        if cost is not None and not (cost.kernels or cost.layouts or self.recurs):
-            return
-        if cost is None and self.off:
-            self.cost = Cost(small=False)
-        elif cost is None:
-            self.watchers = _Survey(), Layouts(False, 1)
-        elif cost.layouts:  # small convolutions too, since operations on a mix of layouts are slow
-            self.watchers = None, Layouts(True, 1, _RECURRENT, False, keeping.REWRITES)
-        elif self.recurs:
-            self.watchers = None, Layouts(True, math.inf, _RECURRENT, False)
-        if cost is not None and (cost.kernels or self.recurs):
-            if not self.holding:
-                self.stack.enter_context(_KERNELS.installed())
-                self.holding = True
-            _here.active = True
-        for mode in self.watchers:
-            if mode is not None:
-                mode.__enter__()
+        if self.wanted and not self.installed:
+            self.stack.enter_context(_KERNELS.installed())
+            self.installed = True
+        _here.active = self.wanted
 
-    def __exit__(self, kind: Any, *error: Any) -> None:
+    def __exit__(self, *error: Any) -> None:
         _here.active = False
-        survey, layouts = self.watchers
-        for mode in (layouts, survey):
-            if mode is not None:
-                mode.__exit__(kind, *error)
-        if survey is not None and layouts is not None and kind is None:
-            self.cost = survey.cost
-            if self.recurs:  # the calls in torch's loop over time are neither compiled nor made again
-                self.cost.calls = min(self.cost.calls, _CALLS * len(list(self.model.parameters())))
-            self.cost.kernels |= survey.gain > 0
-            safe = layouts.safe() and not survey.foreign and self.device.type == "cpu"
-            self.cost.layouts = safe and layouts.largest >= EAGERLY
-            self.surveyed(self.cost)
-        self.watchers = None, None

@@ -9,8 +9,8 @@ from torch import Tensor
 from canter.compiled import private
 from canter.rewrites import norm, patches, products, stock
 from canter.rewrites.bounds import Bounds
-from canter.rewrites.dropout import Masks
-from canter.rewrites.layout import IN_A_GRAPH, Layouts
+from canter.rewrites.draws import Draws, is_draw
+from canter.rewrites.layout import Layouts
 from canter.rewrites.pooling import Pools
 from canter.rewrites.sums import Checksums
 
@@ -27,12 +27,12 @@ class Rewrites(private.DispatchMode):
 
     def __init__(self, device: torch.device, layouts: bool = True) -> None:
         super().__init__()
-        masks, pools, on_cpu = Masks(), Pools(), device.type == "cpu"
-        self.bounds, self.checksums = Bounds(), Checksums()
+        pools, on_cpu = Pools(), device.type == "cpu"
+        self.bounds, self.checksums, self.draws = Bounds(), Checksums(), Draws()
         self.guards = on_cpu
         layers = {F.max_pool2d: pools.max_pool2d, F.max_pool1d: pools.max_pool1d, F.interpolate: stock.interpolate}
         after = {F.group_norm: norm.group}
-        self.layouts = Layouts(layouts, IN_A_GRAPH, layers, after=after) if on_cpu else Layouts(layouts, IN_A_GRAPH)
+        self.layouts = Layouts(layouts, layers, after) if on_cpu else Layouts(layouts, {}, {})
         self.table: dict[Any, Any] = stock.REWRITES | {
             aten.mm.default: products.mm,
             aten.addmm.default: products.addmm,
@@ -42,12 +42,12 @@ class Rewrites(private.DispatchMode):
             private.TRACED_BATCH_NORM: norm.forward,
             aten.native_batch_norm_backward.default: norm.backward,
             aten.threshold_backward.default: pools.threshold_backward,
-            aten.bernoulli_.float: masks.bernoulli_,
-            aten.native_dropout.default: masks.native_dropout,
         }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_draw(func, args):
+            return self.draws.trace(func, args, kwargs)
         result: Any = self.table[func](*args, **kwargs) if func in self.table else NotImplemented
         if result is NotImplemented:
             result = func(*(self.bounds.guard(func, args) if self.guards else args), **kwargs)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from canter.compiled import private
 
-EAGERLY, IN_A_GRAPH = 1 << 23, 1 << 18  # the multiplications from which a convolution repays the change
+_LARGE = 1 << 18  # the multiplications from which a convolution repays the change
 _READS_LAYOUT = (Tensor.as_strided, torch.as_strided, Tensor.stride, Tensor.data_ptr, torch.view_as_complex)
 _VIEWS = (Tensor.view, Tensor.view_as, Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten, Tensor.contiguous)
 
@@ -54,25 +54,16 @@ class Layouts(TorchFunctionMode):
     `more` are other rewrites, and `after` are some that apply only from the first such convolution on.
     """
 
-    def __init__(
-        self,
-        active: bool,
-        least: float,
-        more: dict[Any, Any] | None = None,
-        watch: bool = True,
-        after: dict[Any, Any] | None = None,
-    ) -> None:
+    def __init__(self, active: bool, more: dict[Any, Any], after: dict[Any, Any]) -> None:
         super().__init__()
-        self.active, self.least, self.more = active, least, more or {}
-        self.after = after or {}
+        self.active, self.more, self.after = active, more, after
         self.convolves = self.reads_layout = False
-        self.largest = 0
-        self.views: list[tuple[Tensor, int]] | None = [] if watch else None
+        self.views: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rewrite = kwargs or {}, self.more.get(func) or (self.convolves and self.after.get(func))
-        if func in _CONVOLUTIONS and len(args) > 1 and (work := _work(args[0], args[1])) >= self.least:
-            self.convolves, self.largest, rewrite = True, max(self.largest, work), _CONVOLUTIONS[func]
+        if func in _CONVOLUTIONS and len(args) > 1 and _work(args[0], args[1]) >= _LARGE:
+            self.convolves, rewrite = True, _CONVOLUTIONS[func]
         if self.active and rewrite and args and (result := rewrite(*args, **kwargs)) is not NotImplemented:
             return result
         if func is F.batch_norm and args and args[0].dim() == 3 and not args[0].is_contiguous():
@@ -88,9 +79,8 @@ class Layouts(TorchFunctionMode):
             result = args[0].reshape(*args[1:])
         else:
             result = func(*args, **kwargs)
-        if self.views is not None:
-            self.views += [(tensor, private.version(tensor)) for tensor in (args[0], result)]
+        self.views += [(tensor, private.version(tensor)) for tensor in (args[0], result)]
         return result
 
     def safe(self) -> bool:
-        return not self.reads_layout and all(private.version(t) == version for t, version in self.views or ())
+        return not self.reads_layout and all(private.version(t) == version for t, version in self.views)

@@ -7,6 +7,7 @@ is one opaque operation, which runs the library's layer and keeps its autograd g
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from canter.compiled import private
@@ -66,7 +67,8 @@ def _layers(kind: str, x: Tensor, hidden: list[Tensor], weights: list[Tensor], *
     parts = depth if training and dropout else 1
     rows, each, lasts = len(hidden[0]) // parts, len(weights) // parts, []
     for part in range(parts):
-        x = torch.nn.functional.dropout(x, dropout) if part else x
+        if part:  # as in torch, the mask is drawn with time first
+            x = F.dropout(x.transpose(0, 1), dropout).transpose(0, 1) if batch_first else F.dropout(x, dropout)
         tensors = [x.to(weights[0].dtype), *(h[part * rows : (part + 1) * rows].to(weights[0].dtype) for h in hidden)]
         tensors += weights[part * each : (part + 1) * each]
         keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

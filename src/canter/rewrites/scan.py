@@ -18,7 +18,7 @@ def _tanh(x: Tensor) -> Tensor:
     return 2 * (2 * x).sigmoid() - 1  # its own kernel takes several times as long
 
 
-def gru_cell(given: Tensor, product: Tensor, h: Tensor) -> list[Tensor]:
+def _gru_cell(given: Tensor, product: Tensor, h: Tensor) -> list[Tensor]:
     (ir, iz, new), (hr, hz, old) = given.chunk(3, 1), product.chunk(3, 1)
     candidate = _tanh(new + (ir + hr).sigmoid() * old)
     return [candidate + (iz + hz).sigmoid() * (h - candidate)]
@@ -32,7 +32,7 @@ def _lstm_cell(both: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
 
 # A cell takes three tensors. A GRU's are the input's product, the state's product and the state. An LSTM needs only
 # the sum of the products, and has two states. So the number of states says which it is.
-_CELLS: dict[int, Callable[..., list[Tensor]]] = {1: gru_cell, 2: _lstm_cell}
+_CELLS: dict[int, Callable[..., list[Tensor]]] = {1: _gru_cell, 2: _lstm_cell}
 
 
 def _step(fused: bool, weight: Tensor, bias: Tensor, given: Tensor, kept: Tensor, *states: Tensor) -> None:

@@ -40,20 +40,30 @@ def _run(op: Any, image: int, *args: Any, **kwargs: Any) -> Any:
     return nested.on_tensors(laid_out, op(*args, **kwargs))
 
 
-def _hidden(name: str, suits: Callable[[Tensor], bool], image: int = 0) -> dict[Any, Any]:
-    """A rewrite to the same operation under a name that the compiler does not know. Argument `image` decides."""
+def _hidden(name: str, suits: Callable[[Tensor], bool], image: int = 0, flag: int | None = None) -> dict[Any, Any]:
+    """A rewrite to the same operation under a name that the compiler does not know.
+
+    It applies if argument `image` suits, and argument `flag` is true.
+    """
     op = getattr(aten, name).default
     _library.define(name + private.signature(op))
     for device in ("CPU", "Meta"):
         _library.impl(name, partial(_run, op, image), device)
     twin = getattr(torch.ops.canter, name).default
-    return {op: lambda *args, **kwargs: twin(*args, **kwargs) if suits(args[image]) else NotImplemented}
+
+    def rewrite(*args: Any, **kwargs: Any) -> Any:
+        return twin(*args, **kwargs) if suits(args[image]) and (flag is None or args[flag]) else NotImplemented
+
+    return {op: rewrite}
 
 
 REWRITES = _hidden("max_pool2d_with_indices", _is_large_image)
 REWRITES |= _hidden("max_pool2d_with_indices_backward", _is_large_image, 1)
 for _name in ("im2col", "col2im", "unfold_backward"):
     REWRITES |= _hidden(_name, _is_large)
+# The compiler's backward divides by the wrong number where a last window is cut short.
+for _name in ("avg_pool2d_backward", "avg_pool3d_backward"):
+    REWRITES |= _hidden(_name, lambda x: x.is_cpu, 1, flag=5)
 # At any size: under a fractional scale, torch's kernels take shortcuts that the compiler's version does not.
 for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
     for _way in ("", "_backward"):

@@ -16,6 +16,7 @@ from canter.state import identity, is_sharded
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_COMPRESSED = {str(kind): kind for kind in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
@@ -31,7 +32,11 @@ class Encoder:
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
             return value
         if type(value) is dict and all(type(key) is str and key != "$" for key in value):
-            return {key: self.encode(item, f"{path}/{key}") for key, item in value.items()}
+            # A history holds very many plain floats, which are not worth a call each.
+            return {
+                key: item if type(item) is float and math.isfinite(item) else self.encode(item, f"{path}/{key}")
+                for key, item in value.items()
+            }
         if isinstance(value, list):
             return [self.encode(item, f"{path}/{at}") for at, item in enumerate(value)]
         kind, content = self._tagged(value, path)
@@ -70,6 +75,9 @@ class Encoder:
     def _tensor(self, tensor: Tensor, path: str) -> tuple[str, Any]:
         if tensor.is_sparse:
             return "sparse", self.encode([tensor.coalesce().indices(), tensor.coalesce().values(), tensor.shape], path)
+        if tensor.layout in _COMPRESSED.values():
+            blocks = tensor.values().shape[1:3] if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+            return "compressed", self.encode([tensor.to_sparse_coo(), str(tensor.layout), blocks], path)
         if tensor.is_complex():
             return "complex", self.encode(torch.view_as_real(tensor.resolve_conj()), path)
         key = (id(tensor),) if is_sharded(tensor) else identity(tensor)
@@ -122,5 +130,6 @@ def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         "deque": lambda parts: deque(*parts),
         "default": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
         "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce(),
+        "compressed": lambda parts: parts[0].to_sparse(layout=_COMPRESSED[parts[1]], blocksize=parts[2]),
     }
     return builders[kind](value)

@@ -10,15 +10,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-
 from canter.confusion import Confusion
 from canter.errors import RunError, check_counts
-from canter.runs import codec, layout, saves
+from canter.runs import best_file, layout, saves
 from canter.runs.layout import Damaged
-from canter.state import identity
 
 
 @dataclass(frozen=True)
@@ -114,16 +109,17 @@ class Folder:
         found = layout.saves(self.path)
         return self.path / layout.SAVES / layout.save_name(found[-1].serial + 1 if found else 1, step)
 
-    def prune(self, keep: int | None) -> None:
+    def prune(self, keep: int | None, spared: set[str]) -> None:
         """Call this only once a new save is safe."""
         for path in [*self.damaged, *(self.path / layout.SAVES).glob(".*.tmp")]:
             shutil.rmtree(path, ignore_errors=True)
         self.damaged = []
         for save in layout.saves(self.path)[:-keep] if keep else ():
-            saves.remove(save.path)
+            if save.path.name not in spared:
+                saves.remove(save.path)
 
     def report(self, **fields: Any) -> None:
-        status = {"canter_format": layout.FORMAT, **self.status, **fields}
+        status = self.status | {"canter_format": layout.FORMAT} | fields
         if status != self.status:
             layout.replace(self.path / layout.STATUS, lambda path: path.write_text(json.dumps(status, indent=1)))
             self.status = status
@@ -133,7 +129,7 @@ class Folder:
         path = self.path / layout.HISTORY
         if self.written is None:
             whole = b"".join(map(layout.history_line, records))
-            with path.open("a+b") as file:
+            with layout.naming(path), path.open("a+b") as file:
                 file.seek(0)
                 kept = whole if file.read(len(whole)) == whole else b""
                 if file.seek(0, 2) != len(kept):
@@ -141,7 +137,7 @@ class Folder:
                 file.write(whole[len(kept) :])
             self.written = list(records)
         elif new := records[len(self.written) :]:
-            with path.open("ab") as file:
+            with layout.naming(path), path.open("ab") as file:
                 file.write(b"".join(map(layout.history_line, new)))
             self.written += new
 
@@ -150,28 +146,6 @@ class Folder:
             text = json.dumps({name: {"counts": table.counts, "names": table.names} for name, table in tables.items()})
             layout.replace(self.path / layout.TABLES, lambda path: path.write_text(text))
             self.tables = dict(tables)
-
-    def best_mark(self) -> str | None:
-        """Which record the best file holds the weights of."""
-        try:
-            with safe_open(self.path / layout.BEST, "pt") as file:
-                return (file.metadata() or {}).get("best")
-        except (OSError, SafetensorError):
-            return None
-
-    def publish_best(self, weights: dict[str, Any], mark: str) -> None:
-        """A tied weight is stored under its first name alone, as `safetensors.torch.load_model` expects."""
-        names: dict[Any, str] = {}
-        for name, value in weights.items():
-            if isinstance(value, Tensor):
-                names.setdefault(identity(value), name)
-        tensors = codec.storable({name: weights[name] for name in names.values()})
-
-        def write(path: Path) -> None:
-            save_file(tensors, path, {"best": mark})
-            shutil.copymode(self.path / layout.STATUS, path)
-
-        layout.replace(self.path / layout.BEST, write)
 
 
 def find_save(path: str | PathLike[str]) -> Path:
@@ -188,7 +162,4 @@ def read_weights(path: str | PathLike[str]) -> dict[str, Any]:
     """Plain weights for `model.load_state_dict`, from a safetensors file, a save or a run folder, sharded or not."""
     if not Path(path).expanduser().is_file():
         return saves.read(find_save(path))["model"]["weights"]
-    try:
-        return load_file(Path(path).expanduser())
-    except SafetensorError as error:
-        raise RunError(f"{path} is not a whole safetensors file ({error}). canter reads no pickles.") from error
+    return best_file.read(Path(path).expanduser())

@@ -11,12 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from canter import nested
 from canter.data import fingerprint
 from canter.errors import RunError
 from canter.state import plain_name
 
 Settings = dict[str, Any]
-_TOTALS = ("epochs", "steps")
+Changes = dict[str, tuple[Any, Any]]  # each setting's value in the run, and now
+TOTALS = ("epochs", "steps")
+SAMPLE_BYTES, CHECKED_BYTES = 1 << 18, 1 << 26  # of each array, that tell new data from old, and one job from another
+_OF_VALIDATION = ("validation data", "validate_every", "best")
 _NOT_MATHS = ("params", "foreach", "fused", "capturable", "param_names")
 
 
@@ -86,45 +90,91 @@ def of_schedule(schedule: Any, key: str) -> Settings:
     return {key: type(inner).__name__} | {f"{key}.{name}": label(value) for name, value in state.items()}
 
 
+def numbers_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each group's rate and like settings."""
+    return [
+        {
+            key: value
+            for key, value in group.items()
+            if all(isinstance(each, (float, int)) for each in nested.leaves(value))
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def is_of_optimizer(key: str) -> bool:
+    return not any(word in key for word in ("model", "schedule", "loss", "preprocess"))
+
+
+def kind(labelled: str | None) -> str | None:
+    """The name of the function or class in a label, inside any of canter's own wrappers."""
+    return labelled and re.sub(r"^((Summed|PerRow)\(criterion=|Objective\(fn=)+", "", labelled).split("(")[0].rstrip(
+        ")"
+    )
+
+
 class Job:
-    """The trainer's settings as they were at first, and the data and totals of each `fit` since: its stages."""
+    """The trainer's settings as they were at first, and what it knows of the data."""
 
     def __init__(self, describe: Callable[[], Settings]) -> None:
         self.describe = describe
         self.settings: Settings = {}
-        self.stages: list[Settings] = []
-        self.starts: list[list[int]] = []  # for each stage: which of its trainer's fits it was, and the epoch and step
+        self.stage: Settings = {}  # the data and totals of the latest fit
+        self.headings: dict[str, list[Any]] = {}  # the columns of each table, by its place in the data
+        self.baselines: list[str] = []  # the data that the script read with the initial weights
 
     def state_dict(self) -> dict[str, Any]:
         now = self.describe()
         first = self.settings or now
-        since = {key: value for key, value in now.items() if first.get(key) != value}
-        return {"settings": first, "since": since, "stages": self.stages, "starts": self.starts}
+        since = {key: now.get(key) for key in first | now if first.get(key) != now.get(key)}
+        data = {"stage": self.stage, "headings": self.headings, "baselines": self.baselines}
+        return {"settings": first, "since": since} | data
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.settings, self.stages, self.starts = state["settings"], state["stages"], state["starts"]
+        self.settings, self.stage = state["settings"], state["stage"]
+        self.headings, self.baselines = self.headings | state["headings"], state["baselines"]
+
+    def check_headings(self, tables: dict[str, list[Any]], remember: bool) -> None:
+        """A column may be renamed, but not moved."""
+        for place, headings in tables.items():
+            now, known = label(list(map(str, headings))), self.headings.get(place, [])
+            if any(name in known and known[at : at + 1] != [name] for at, name in enumerate(now)):
+                raise ValueError(
+                    f"{place} has the columns {now}, but the model was trained on them in the order {known}."
+                )
+            if remember:
+                self.headings[place] = now
 
 
-def left_behind(saved: dict[str, Any], call: int, stage: Settings) -> list[int] | None:
-    """The epoch and step at which the script went on from this `fit` to its next, if it has."""
-    starts = saved["starts"]
-    for then, start, following in reversed(list(zip(saved["stages"], starts, starts[1:]))):
-        if then == stage and [start[0], following[0]] == [call, call + 1]:
-            return following[1:]
-    return None
-
-
-def differences(saved: dict[str, Any], settings: Settings, stage: Settings | None) -> dict[str, tuple[Any, Any]]:
+def differences(saved: dict[str, Any], settings: Settings) -> Changes:
     """A setting may be as the run began, or as the run has changed it: trained objects can be used again."""
-    then, since = dict(saved["settings"]), saved["since"]
-    if stage is not None and saved["stages"]:
-        then, settings = then | saved["stages"][-1], settings | stage
+    then, since = saved["settings"], saved["since"]
     return {
         key: (then.get(key), settings.get(key))
         for key in then | settings
-        if key not in _TOTALS
-        and _gist(settings.get(key)) not in (_gist(then.get(key)), _gist(since.get(key, then.get(key))))
+        if _gist(settings.get(key)) not in (_gist(then.get(key)), _gist(since.get(key, then.get(key))))
     }
+
+
+def stage_changes(then: Settings, now: Settings) -> Changes:
+    """How two fits differ, apart from their totals."""
+    if then.get("format") == 1:  # it noted less, and summed a Dataset's contents in another way
+        now = {key: value for key, value in now.items() if key in then}
+        then, now = (
+            {k: re.sub(r"( of \d+), checksum \w+", r"\1", v) if isinstance(v, str) else v for k, v in each.items()}
+            for each in (then, now)
+        )
+    changes = {key: (then.get(key), now.get(key)) for key in then | now if then.get(key) != now.get(key)}
+    return {key: change for key, change in changes.items() if key not in (*TOTALS, "format")}
+
+
+def what_is_new(then: Settings, now: Settings) -> tuple[bool, bool, bool]:
+    """From one fit to the next: whether anything but the totals is new, the training data, and the validation data."""
+    changed = set(stage_changes(then, now))
+    if "data.sample" in then:  # the whole checksum is taken only with a run_dir, which must change no bit
+        changed -= {"data", "data.loaded"}
+    of_training = [key for key in changed if not key.startswith(_OF_VALIDATION)]
+    return bool(changed), bool(of_training), any(key.startswith("validation data") for key in changed)
 
 
 def _gist(setting: Any) -> Any:
@@ -132,13 +182,15 @@ def _gist(setting: Any) -> Any:
     return re.sub(r"(Norm\w*\(.*), bias=(True|False)", r"\1", setting) if isinstance(setting, str) else setting
 
 
-def refusal(path: Any, changes: dict[str, tuple[Any, Any]]) -> RunError:
-    lines = [f"  {key}: {then} in the run, {now} now" for key, (then, now) in changes.items()]
+def refusal(path: Any, changes: Changes, fit: int | None) -> RunError:
+    """`fit` is the number of the script's fit that differs, if it has several."""
+    shown = {key: change for key, change in changes.items() if key != "data.sample"} or changes
+    lines = [f"  {key}: {then} in the run, {now} now" for key, (then, now) in shown.items()]
     lines[8:] = [f"  and {len(lines) - 8} more"] if len(lines) > 8 else []
-    folder = repr(str(path))
+    folder, which = repr(str(path)), f": the script's fit number {fit} differs" if fit else ""
     return RunError(
         "\n".join([
-            f"{path} holds a run of another job. Nothing was changed.", *lines,
+            f"{path} holds a run of another job{which}. Nothing was changed.", *lines,
             "To start afresh, choose a new run_dir.",
             f"To start from this run's weights, call trainer.load_weights({folder}) with a new run_dir.",
             f"To go on with the run despite the change, pass run_dir=canter.Run({folder}, accept_changes=True).",

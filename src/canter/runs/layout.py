@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from canter.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
 STATUS, HISTORY, TABLES, BEST, SAVES, LOCK = (
     "run.json",
     "history.jsonl",
@@ -97,12 +98,24 @@ def sync(path: Path) -> None:
             os.close(handle)
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error from a file that is already open, as on a full disk, does not say which file it is."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None:
+            raise
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
 def replace(path: Path, write: Callable[[Path], Any]) -> None:
     """Write beside `path`, sync, and rename."""
     beside = path.with_name(f".{path.name}.tmp")
     try:
-        write(beside)
-        sync(beside)
-        beside.replace(path)
+        with naming(path):
+            write(beside)
+            sync(beside)
+            beside.replace(path)
     finally:
         beside.unlink(missing_ok=True)

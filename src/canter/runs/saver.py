@@ -1,6 +1,5 @@
 """When a run saves, and what else in its folder is brought up to date then."""
 
-import json
 import logging
 import time
 from collections.abc import Iterator
@@ -10,7 +9,8 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from canter.runs import saves
+from canter import modes
+from canter.runs import best_file, saves
 from canter.runs.folder import Folder, Run
 from canter.runs.tree import Tree
 from canter.state import is_sharded
@@ -30,6 +30,8 @@ class Saver:
         self.known: str | None = None  # the newest save that this trainer wrote or loaded
         self.saved: tuple[Any, ...] | None = None
         self.yields = False
+        self.published: Any = None  # the record whose weights the best file is known to hold
+        self.paused: saves.Encoded | None = None  # the state at a record that is not saved, while the caller has it
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -43,6 +45,7 @@ class Saver:
         """Keep the folder's status true, however the fit ends. `look` raises if a step on a GPU has failed."""
         self.began = self.last = time.monotonic()
         self.spent = self.latest_cost = 0.0
+        self.published = None
         self.look, self.ending = look, ("finished", "It reached its total.")
         if working:
             self._report(state="running", reason="", **about)
@@ -107,18 +110,29 @@ class Saver:
         if leaving and self.run is not None:
             log.info("Saved at step %d in %s. Run again to resume.", self.tree.progress.step, self.folder.path)
 
+    def pause(self) -> None:
+        """Before the caller of `iterate` gets a record. If it leaves the loop, the run is saved as it stands now."""
+        if self.run is not None and self.saved != self.mark():
+            self.paused = saves.encode(self.tree.collect(), copy=True)
+
+    def go_on(self) -> None:
+        """The caller has come back, and may have changed anything."""
+        self.tree.progress.unseen, self.saved, self.paused = False, None, None
+
     def _save(self) -> None:
         self.look()
         began = self.last = time.monotonic()
+        paused, self.paused = self.paused, None
         if self.run is None or self.saved == self.mark():
             return
         self._follow()
         path = self.world.lead(lambda: self.folder.next_save(self.tree.progress.step))
-        saves.write(path, self.tree.collect(), self.world)
+        with modes.lock(self.tree.model):
+            saves.write(path, paused or saves.encode(self.tree.collect()), self.world)
         self.known, self.saved = path.name, self.mark()
         self._publish()
         if self.world.leads:
-            self.folder.prune(self.run.keep)
+            self.folder.prune(self.run.keep, self.tree.fits.kept_saves())
         self.last = time.monotonic()
         self.latest_cost = self.last - began
         self.spent += self.latest_cost
@@ -132,11 +146,13 @@ class Saver:
             self._report(saved=True)
             if self.world.leads:
                 self.folder.publish_tables(self.tree.history.tables)
-            if best.record is not None and best.weights is not None and best.name is not None:
-                mark = json.dumps({"step": best.record["step"], best.name: best.record[best.name]})
-                if self.world.lead(self.folder.best_mark) != mark:
-                    weights = {name: self._whole(value) for name, value in best.weights.items()}
-                    self.world.lead(lambda: self.folder.publish_best(weights, mark))
+            record, name, path = best.record, best.name, self.folder.path
+            if record is not None and best.weights is not None and name is not None and record is not self.published:
+                # At the start of a fit the file is read, to find damage. Later it is known to be out of date.
+                if self.published is not None or not self.world.lead(lambda: best_file.is_of(path, record, name)):
+                    weights = {key: self._whole(value) for key, value in best.weights.items()}
+                    self.world.lead(lambda: best_file.write(path, weights, record, name))
+                self.published = record
         except (OSError, SafetensorError) as error:
             raise OSError(f"Could not write in {self.folder.path}: {error}. Its saves are intact.") from error
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from canter.distributed.world import World
 from canter.errors import RunError
-from canter.runs import codec, layout
+from canter.runs import codec, layout, migration
 from canter.runs.layout import Damaged
 
 MANIFEST, _STATE, _TENSORS, _SHARDS = "manifest.json", "state.json", "tensors.safetensors", "shards"
@@ -27,10 +27,22 @@ def _checksum(path: Path) -> list[int]:
         return [file.tell(), crc]
 
 
-def write(path: Path, tree: dict[str, Any], world: World) -> None:
-    """Every process calls this. The first writes, except that each writes its own pieces of sharded tensors."""
+Encoded = tuple[dict[str, Any], codec.Encoder]
+
+
+def encode(tree: dict[str, Any], copy: bool = False) -> Encoded:
+    """With `copy`, it stays as it is whatever happens to the tree's tensors."""
     encoder = codec.Encoder()
     state = {name: encoder.encode(branch, name) for name, branch in tree.items()}
+    if copy:
+        encoder.tensors = {name: tensor.to("cpu", copy=True) for name, tensor in encoder.tensors.items()}
+        encoder.shards = {name: tensor.clone() for name, tensor in encoder.shards.items()}
+    return state, encoder
+
+
+def write(path: Path, encoded: Encoded, world: World) -> None:
+    """Every process calls this. The first writes, except that each writes its own pieces of sharded tensors."""
+    state, encoder = encoded
     beside = path.with_name(f".{path.name}.tmp")
 
     def begin() -> None:
@@ -131,15 +143,19 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
     def load() -> Any:
         content = layout.parse(layout.read_bytes(path / _STATE), path / _STATE)
         mapped = load_file(path / _TENSORS)  # copied, since the run outlives this file
-        return content["state"], content["shards"], {name: tensor.clone() for name, tensor in mapped.items()}
+        tensors = {name: tensor.clone() for name, tensor in mapped.items()}
+        return layout.read_marked(path / MANIFEST)["canter_format"], content["state"], content["shards"], tensors
 
     try:
-        state, shards, tensors = world.lead(load)
+        version, state, shards, tensors = world.lead(load)
         if shards:
             from canter.distributed import sharding
 
             specs = {name: (shape, codec.dtype_named(dtype)) for name, (shape, dtype) in shards.items()}
             tensors |= sharding.read(path / _SHARDS, specs, world if split else None)
-        return codec.decode(state, tensors)
+        tree = codec.decode(state, tensors)
+        if not isinstance(tree, dict) or not {"job", "model", "progress", "processes"} <= tree.keys():
+            raise RunError(f"{path} is not a canter trainer's state.")
+        return migration.from_format_1(tree) if version == 1 else tree
     except (SafetensorError, KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {type(error).__name__}: {error}.") from error

@@ -1,20 +1,20 @@
 """Running sums. A mean travels as its total and its count, and is divided only when it is reported."""
 
-import copy
-from collections.abc import Callable, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from canter import criterion, nested
+from canter import nested
 from canter.confusion import Confusion
-from canter.criterion import IGNORED
 from canter.distributed.world import World
 from canter.history import Figures
-from canter.metrics import Metric, has_one_score
-from canter.objective import Layout, Outcome
+from canter.losses.objective import Outcome
+from canter.metrics import labels
+from canter.metrics.foreign import Function, TorchMetric
+from canter.metrics.ready import ClassMetric, Metric
 
 Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric; tensors or numbers
 
@@ -38,22 +38,10 @@ class Tally:
         self.views: dict[str, Any] = {}  # the same memory, for adding plain numbers without a call into torch
         self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
         # Other people's metrics run outside the compiled step, on the outputs that it hands back.
-        self.objects = {name: copy.deepcopy(m).to(device) for name, m in metrics.items() if hasattr(m, "metric_state")}
-        self.functions = {name: m for name, m in metrics.items() if name not in self.metrics | self.objects}
-        for name, function in self.functions.items():
-            if isinstance(function, type) or not callable(function):
-                raise TypeError(
-                    f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
-                    f"function (output, target), but it is {function!r}."
-                )
-            if getattr(function, "__module__", "").startswith("sklearn."):
-                raise TypeError(
-                    f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Use "
-                    "canter.metrics or torchmetrics, or call it on the result of predict."
-                )
-        self.tried: set[str] = set()
+        self.objects = {name: TorchMetric(m, device) for name, m in metrics.items() if hasattr(m, "metric_state")}
+        rest = {name: metric for name, metric in metrics.items() if name not in self.metrics | self.objects}
+        self.functions = {name: Function(name, function) for name, function in rest.items()}
         self.needs_outputs = bool(self.objects or self.functions)
-        self.clear()
 
     def measure(self, outcome: Outcome, name: str, number: Callable[[Tensor], Any]) -> Sums:
         """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
@@ -80,26 +68,33 @@ class Tally:
                     f"The metric {key!r} needs one tensor as output and one as target. Pick them in an objective: "
                     "canter.Loss(mean, output=..., target=...)."
                 )
-            if metric.classifies:
-                sums |= _class_sums(metric, f"{prefix}{key}", output, target, outcome.layout or Layout())
-            else:
+            if not isinstance(metric, ClassMetric):
                 sums[f"metric:{prefix}{key}"] = metric.sums(output, target)
+                continue
+            classes = labels.read(output, target, metric.options, outcome.facts, f"The metric {key!r}")
+            stray = False if classes.stray is None else number(classes.stray)
+            if isinstance(stray, Tensor):  # a graph cannot raise. Its step fails, and is run again eagerly
+                sums[f"total:{name}"] = torch.where(stray > 0, torch.nan, sums[f"total:{name}"])
+            elif stray:
+                raise ValueError(f"The metric {key!r} {classes.complaint}")
+            if type(metric).sums is ClassMetric.sums:
+                sums[f"metric:{prefix}{key}"] = metric.class_sums(classes)
+            else:
+                sums[f"metric:{prefix}{key}"] = metric.sums(classes.scores, classes.labels)
+            if classes.beyond_probabilities is not None:
+                sums[f"outside:{prefix}{key}"] = classes.beyond_probabilities
         return sums
 
-    def add_outputs(self, output: Any, target: Any, name: str) -> None:
-        """Feed the metrics that are not canter's."""
-        if output is None or target is None:
+    def add_outputs(self, output: Any, target: Any, kind: str | None, name: str) -> None:
+        """Feed the metrics that are not canter's. `kind` is what the loss showed the output to be."""
+        if output is None or target is None or not self.needs_outputs:
             return
         output, target = nested.handed_out((output, target))
         for metric in self.objects.values():
-            metric.update(output, criterion.align(output, target))
+            metric.update(output, target, kind)
         for key, function in self.functions.items():
-            values = torch.as_tensor(criterion.call(function, output, target)[0]).to(self.device, torch.float64)
-            count = values.numel() if values.dim() else nested.rows(target)
-            if not values.dim() and key not in self.tried and count > 1:
-                self.tried.add(key)
-                _check_is_mean(key, function, output, target, float(values))
-            self.add({f"total:{_prefix(name)}{key}": values.mean() * count, f"count:{_prefix(name)}{key}": count})
+            if mean := function.update(output, target, f"{_prefix(name)}{key}"):
+                self.add({f"total:{_prefix(name)}{key}": mean[0], f"count:{_prefix(name)}{key}": mean[1]})
 
     def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
         if key not in self.sums:
@@ -131,7 +126,11 @@ class Tally:
             if kind == "total" and sums[f"count:{name}"]:
                 figures[name] = float(value / sums[f"count:{name}"])
             elif kind == "metric" and value.any():
-                value = value if sums.get(f"outside:{name}", 1) else sums[f"probable:{name}"]
+                if not sums.get(f"outside:{name}", 1):
+                    raise ValueError(
+                        f"The metric {name!r} takes its scores for logits, but all of them lie between 0 and 1. "
+                        + labels.THRESHOLD_ADVICE
+                    )
                 result = self.metrics[name if name in self.metrics else name.split("/", 1)[1]].compute(value)
                 if isinstance(result, Confusion):
                     figures.tables[name] = result
@@ -140,8 +139,10 @@ class Tally:
                     figures[name] = float(result)
         if found := [figures[name] for name in losses if name in figures]:
             figures["loss"] = sum(found)
+        for function in self.functions.values():
+            figures.update(function.figures(world))
         for name, metric in self.objects.items() if figures else ():
-            figures.update(_flat(name, metric.compute()))
+            figures.update(metric.figures(name))
         return figures
 
     def mean(self, name: str) -> float | None:
@@ -149,72 +150,41 @@ class Tally:
         count = float(self.sums.get(f"count:{name}", 0))
         return float(self.sums[f"total:{name}"]) / count if count else None
 
-    def clear(self) -> None:
+    def clear_sums(self) -> None:
         for total in self.sums.values():
             total.zero_()  # in place: a compiled step holds these tensors
-        for metric in self.objects.values():
-            metric.reset()
+
+    def clear(self) -> None:
+        self.clear_sums()
+        for metric in (self.objects | self.functions).values():
+            metric.clear()
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """A wrapper such as torchmetrics' `MinMaxMetric` remembers each figure. In here, it does not."""
+        before = [metric.state_dict() for metric in self.objects.values()]
+        yield
+        for metric, state in zip(self.objects.values(), before):
+            metric.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.sums, "objects": {name: each.metric_state for name, each in self._stateful().items()}}
+        foreign = {name: metric.state_dict() for name, metric in (self.objects | self.functions).items()}
+        return {"sums": self.sums, "foreign": foreign}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
         state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
         known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
         self.add(known)
-        for name, metric in self._stateful().items():
-            for key, value in state["objects"].get(name, {}).items():
-                setattr(metric, key, value)
-
-    def _stateful(self) -> dict[str, Any]:
-        """A torchmetrics object may be made of others."""
-        for collection in self.objects.values():
-            if isinstance(collection, torch.nn.ModuleDict):
-                collection.values()  # it hands out the states that its members share
-        parts = torch.nn.ModuleList(self.objects.values()).named_modules()
-        return {path: part for path, part in parts if hasattr(part, "add_state")}
+        for name, metric in (self.objects | self.functions).items():
+            if name in state["foreign"]:
+                metric.load_state_dict(state["foreign"][name])
+        for index, metric in enumerate(self.objects.values()):  # format 1 knows them by their places
+            metric.load_state_dict(state.get("by place", {}).get(index, {}))
 
     def _knows(self, name: str) -> bool:
         return name in self.metrics or name.partition("/")[2] in self.metrics
 
 
-def _class_sums(metric: Metric, name: str, output: Tensor, target: Tensor, layout: Layout) -> Sums:
-    if layout.ignored != IGNORED:
-        target = torch.where(target == layout.ignored, IGNORED, target.long())
-    if layout.binary or has_one_score(output, target):
-        output, target = output.reshape(-1), target.reshape(-1)
-        if layout.threshold is not None:
-            return {f"metric:{name}": metric.sums(output - layout.threshold, target)}
-        # They are probabilities if no output of the whole pass lies outside 0 to 1, and otherwise logits.
-        sums = {f"metric:{name}": metric.sums(output, target), f"probable:{name}": metric.sums(output - 0.5, target)}
-        return sums | {f"outside:{name}": ((output < 0) | (output > 1)).sum()}
-    if not layout.classes_first and target.shape == output.shape[:-1]:  # even if a length equals the classes' number
-        output, target = output.flatten(0, -2), target.flatten()
-    return {f"metric:{name}": metric.sums(output, target)}
-
-
-def _check_is_mean(name: str, function: Any, output: Any, target: Any, whole: float) -> None:
-    """Averaging over batches is right only for a mean over rows, and then two parts of a batch give its figure."""
-    rows = nested.rows(target)
-    if any(tensor.shape[:1] != (rows,) for tensor in nested.tensors((output, target))):
-        return
-    parts = [nested.on_tensors(itemgetter(cut), (output, target)) for cut in (slice(rows // 2), slice(rows // 2, None))]
-    joined = sum(float(criterion.call(function, *part)[0]) * nested.rows(part[1]) for part in parts) / rows
-    if abs(joined - whole) > 0.01 * max(abs(whole), 1e-3):
-        raise ValueError(
-            f"The metric {name!r} is not a mean over rows, so its figure would depend on the batch size. Return one "
-            "value for each thing counted, or use a canter.metrics.Metric or a torchmetrics object."
-        )
-
-
 def _prefix(name: str) -> str:
     return "" if name == "loss" else f"{name}/"
-
-
-def _flat(name: str, result: Any) -> dict[str, float]:
-    """A torchmetrics result as named floats: one, one per key, or one per class."""
-    if isinstance(result, Mapping):
-        return {key: value for part, item in result.items() for key, value in _flat(f"{name}/{part}", item).items()}
-    values = torch.as_tensor(result).flatten().tolist()
-    return {name: float(values[0])} if len(values) == 1 else {f"{name}/{i}": float(v) for i, v in enumerate(values)}

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter import criterion, nested, seeds, state
+from canter import batches, nested
+from canter.batches import Share
 from canter.errors import check_counts
+from canter.losses import criterion, tokens
+from canter.losses.criterion import ClassFacts
+from canter.losses.torch_losses import IGNORED, LabelRange
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,6 @@ class Phase:
 
 
 @dataclass
-class Layout:
-    """What a criterion showed of how to read the output as classes."""
-
-    ignored: int = criterion.IGNORED
-    classes_first: bool = False
-    binary: bool = False
-    threshold: float | None = None
-
-
-@dataclass
 class Outcome:
     """One batch's loss: a mean over `weight` things or, if `summed`, a sum over them."""
 
@@ -64,7 +58,10 @@ class Outcome:
     target: Any = None
     logs: Mapping[str, Any] = field(default_factory=dict)
     summed: bool = False
-    layout: Layout | None = None
+    facts: Any = None
+
+    def __post_init__(self) -> None:
+        self.facts = ClassFacts() if self.facts is None else self.facts  # Dynamo cannot trace a default_factory
 
 
 class Scorer:
@@ -79,26 +76,24 @@ class Scorer:
                 f"a dict of canter.Phase, or None, but it is {loss!r}."
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
-        self.labels: criterion.Labels | None = None
-        self.criterion = loss.criterion if isinstance(loss, criterion.PerRow) else loss
-        # Whether it sums over the batch. Of a criterion that does not say, the first eager call finds out.
-        self.sums = False if loss is None or isinstance(loss, Objective) else criterion.declared_sum(self.criterion)
+        self.criterion = criterion.unwrapped(loss)
+        self.ranges: tuple[LabelRange, ...] = ()  # of the labels that the latest fit was given
         self.dtype: torch.dtype | None = None
         self.needs_grad = isinstance(loss, Objective) and loss.needs_grad
         self.entrance = _entrance(model)
-        self.hugging_face = any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(model).__mro__)
-        self.predicts_next = self.hugging_face and any(
-            type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")) for module in model.modules()
-        )
+        self.hugging_face = tokens.is_hugging_face(model)
+        # Whether the model's logits are for the next label: the answers that its losses so far leave possible.
+        self.shifts: list[bool] = [False, True]
+        self.called = False  # a Hugging Face model settles some of its own settings in its first call
 
-    def __call__(self, batch: Any, training: bool) -> Outcome:
+    def __call__(self, share: Share, training: bool) -> Outcome:
         if self.loss is None:
-            outcome = self._own_loss(self._prepared(batch))
+            outcome = self._own_loss(Share(self._prepared(share.batch), share.told_rows))
         elif isinstance(self.loss, Objective):
             fn = self.loss.fn if training or self.loss.eval is None else self.loss.eval
-            outcome = _read(fn(self.model, self._prepared(batch)), batch)
+            outcome = _read(fn(self.model, self._prepared(share.batch)), share)
         else:
-            outcome = self._criterion(batch, training)
+            outcome = self._criterion(share, training)
         if not isinstance(outcome.loss, Tensor) or outcome.loss.numel() != 1:
             found = f"has shape {tuple(outcome.loss.shape)}" if isinstance(outcome.loss, Tensor) else "is no tensor"
             raise ValueError(f"The loss must be a scalar tensor, but it {found}. Return its mean.")
@@ -106,9 +101,10 @@ class Scorer:
             outcome.loss = outcome.loss.reshape(())
         return outcome
 
-    def expect(self, labels: tuple[float, float] | None) -> None:
-        """Knowing the range of all targets, the first step can refuse a label that a later one would meet."""
-        self.labels = labels and (*labels, f"The labels run from {labels[0]} to {labels[1]}. ")
+    @property
+    def unsettled(self) -> bool:
+        """Whether only an eager call can show how the model's loss is to be read."""
+        return self.hugging_face and self.loss is None and not (self.called and len(self.shifts) < 2)
 
     def forward(self, inputs: Any) -> Any:
         """The model's output for inputs alone."""
@@ -170,8 +166,9 @@ class Scorer:
         inputs = max(1, len(batch) - 1)
         return (*self._preprocessed(tuple(batch[:inputs])), *batch[inputs:])
 
-    def _criterion(self, batch: Any, training: bool) -> Outcome:
-        if not isinstance(batch, (tuple, list)) or len(batch) < 2:
+    def _criterion(self, share: Share, training: bool) -> Outcome:
+        batch = share.batch
+        if not batches.has_target(batch):
             raise ValueError(
                 f"With a criterion, a batch is a tuple (inputs..., target), but this one is a {type(batch).__name__} "
                 "with no target at its end. Call fit((x, y)), or give loss=canter.Objective(fn) to read it yourself."
@@ -179,23 +176,24 @@ class Scorer:
         output = self.forward(batch[:-1])
         if self.hugging_face and hasattr(output, "logits"):
             output = output.logits
-        loss, found = criterion.call(self.criterion, output, batch[-1], self.labels if training else None)
-        if self.sums is None and not torch.compiler.is_dynamo_compiling():
-            watched = self.criterion if isinstance(self.criterion, nn.Module) else nn.Identity()
-            with seeds.borrowed(nested.tensors(output)[0].device), state.buffers_kept(watched):
-                self.sums = criterion.found_to_sum(self.criterion, output, batch[-1], loss)
-        summed, count = bool(self.sums), found.count()
-        weight = nested.rows(batch) if summed or count is None else count
-        if summed and isinstance(self.loss, criterion.PerRow):
-            loss, summed = loss / weight, False
-        layout = Layout(found.ignored, found.classes_first, found.binary, found.threshold)
-        return Outcome(loss, weight, output, batch[-1], {}, summed, layout)
+        loss, found = criterion.call(self.criterion, output, batch[-1], self.ranges if training else ())
+        term, divides = found.term(loss), isinstance(self.loss, criterion.PerRow)
+        is_mean = term is not None and not term.summed and not isinstance(self.loss, criterion.Summed)
+        if term is not None and is_mean and (term.direct or not divides):
+            return Outcome(loss, term.count, output, batch[-1], facts=found.facts)
+        rows = batches.rows_for_loss(*share)
+        if divides:
+            return Outcome(loss / rows, rows, output, batch[-1], facts=found.facts)
+        summed = term is not None or isinstance(self.loss, criterion.Summed)
+        return Outcome(loss, rows, output, batch[-1], summed=summed, facts=found.facts)
 
-    def _own_loss(self, batch: Any) -> Outcome:
+    def _own_loss(self, share: Share) -> Outcome:
+        batch = share.batch
         result = self._spread(batch)
-        target = batch[-1] if isinstance(batch, (tuple, list)) and len(batch) > 1 else None
+        if self.unsettled and not (isinstance(batch, Mapping) and isinstance(result, Mapping)):
+            self.called, self.shifts = True, []  # it is wrapped in a model that reads its outputs by itself
         if isinstance(result, Loss):
-            return _read(result, batch)
+            return _read(result, share)
         if isinstance(result, (tuple, list)) and not hasattr(result, "loss"):
             scalars = [item for item in result if isinstance(item, Tensor) and item.dim() == 0]
             rest = [item for item in result if not isinstance(item, Tensor) or item.dim()]
@@ -211,15 +209,31 @@ class Scorer:
                 "With loss=None the model must return its own loss: bare, as .loss, or as the one scalar in a tuple. "
                 f"It returned a {type(result).__name__} without one. Give Trainer a loss, or put labels in the batch."
             )
-        weight: Any = nested.rows(batch)
-        if isinstance(batch, Mapping) and "labels" in batch:
-            target = batch["labels"]
-            if self.hugging_face and output is not None and target.shape == output.shape[:-1]:
-                if self.predicts_next:
-                    target = nn.functional.pad(target[..., 1:], (0, 1), value=criterion.IGNORED)
-                output, target = output.flatten(0, -2), target.flatten()
-                weight = (target != criterion.IGNORED).sum()
-        return Outcome(loss, weight, output, target)
+        target = batch[-1] if batches.has_target(batch) else batch.get("labels") if isinstance(batch, Mapping) else None
+        if self.hugging_face and isinstance(batch, Mapping) and isinstance(result, Mapping):
+            return self._hugging_face(result, Outcome(loss, None, output, target), share)
+        return Outcome(loss, batches.rows_for_loss(*share), output, target)
+
+    def _hugging_face(self, result: Any, outcome: Outcome, share: Share) -> Outcome:
+        """Fill in the count of labels, and pair each label with the logits that are for it."""
+        logits, labels = outcome.output, outcome.target
+        by_class = isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape == logits.shape[:-1]
+        by_class = by_class and not labels.is_floating_point() and logits.shape[-1] > 1
+        if self.unsettled:
+            self.called = True
+            sequences = by_class and labels.dim() > 1
+            self.shifts = (
+                tokens.possible_shifts(self.model, result, outcome.loss, logits, labels) if sequences else [False]
+            )
+        if by_class and self.shifts:
+            outcome.output = logits.flatten(0, -2)
+            outcome.target = (tokens.shifted(labels) if self.shifts[0] else labels).flatten()
+            outcome.weight, outcome.facts = (outcome.target != IGNORED).sum(), ClassFacts("logits")
+            return outcome
+        problem = getattr(getattr(self.model, "config", None), "problem_type", None)
+        kind = {"multi_label_classification": "binary logits", "regression": "estimates"}.get(problem or "")
+        outcome.weight, outcome.facts = batches.rows_for_loss(*share), ClassFacts(kind, relabelled=by_class)
+        return outcome
 
 
 def _entrance(model: nn.Module) -> Any:
@@ -229,14 +243,14 @@ def _entrance(model: nn.Module) -> Any:
     return model if type(model) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d) else None
 
 
-def _read(result: Any, batch: Any) -> Outcome:
+def _read(result: Any, share: Share) -> Outcome:
     """What an objective returned."""
     if isinstance(result, Loss):
-        weight = nested.rows(batch) if result.weight is None else result.weight
+        weight = batches.rows_for_loss(*share) if result.weight is None else result.weight
         return Outcome(result.mean, weight, result.output, result.target, result.logs or {})
     if isinstance(result, Mapping):
         if "loss" not in result:
             raise ValueError(f'The objective returned a dict with no "loss" to optimise: it has {list(result)}.')
         logs = {name: value for name, value in result.items() if name != "loss"}
-        return Outcome(result["loss"], nested.rows(batch), logs=logs)
-    return Outcome(result, nested.rows(batch))
+        return Outcome(result["loss"], batches.rows_for_loss(*share), logs=logs)
+    return Outcome(result, batches.rows_for_loss(*share))

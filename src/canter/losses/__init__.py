@@ -1,0 +1,1 @@
+"""Losses, and the counts that they are means over."""

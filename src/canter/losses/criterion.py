@@ -1,0 +1,310 @@
+"""Calls a criterion once, as a plain loop would, and notes what its calls of torch's own losses show.
+
+They show what the result is a mean over, and how the model's output is read as classes. The criterion gets the same
+values as anywhere else, with two exceptions: a torch loss is given targets in the form that it takes, and outputs N×1
+are paired with targets N where the model's very output meets the very target.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from canter.losses import torch_losses
+from canter.losses.torch_losses import IGNORED, Arguments, LabelRange, paired
+
+Criterion = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Summed:
+    criterion: Criterion
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        return self.criterion(output, target)
+
+
+@dataclass(frozen=True)
+class PerRow:
+    criterion: Criterion
+
+
+def summed(criterion: Criterion) -> Summed:
+    """Declare that a criterion of your own returns a sum over the batch. torch's losses need no declaration."""
+    return Summed(_checked(criterion, "summed"))
+
+
+def per_row(criterion: Criterion) -> PerRow:
+    """Divide a summed criterion by the batch's rows. A torch loss that is already a mean is not divided again."""
+    return PerRow(_checked(criterion, "per_row"))
+
+
+def _checked(criterion: Any, taker: str) -> Criterion:
+    if isinstance(criterion, type) or not callable(criterion):
+        raise TypeError(f"canter.{taker} takes a criterion (output, target), but it was given {criterion!r}.")
+    return criterion
+
+
+def unwrapped(loss: Any) -> Any:
+    """The user's own criterion, without what declares it a sum."""
+    return unwrapped(loss.criterion) if isinstance(loss, (Summed, PerRow)) else loss
+
+
+@dataclass
+class ClassFacts:
+    """What a torch loss showed of how the model's output is read as classes."""
+
+    # "logits" or "scores": one for each class. "binary logits" or "binary probabilities": each a yes or no.
+    # "estimates": of the target's own values.
+    output: str | None = None
+    labels: Any = None  # those that the loss compared the output with, if not the target as it is
+    classes: int | None = None  # how many a loss over classes saw
+    classes_first: bool = False  # the output has them in dimension 1
+    ignored: int = IGNORED
+    relabelled: bool = False  # a loss over classes got other labels than the target, and other scores than the output
+    ranges: tuple[LabelRange, ...] = ()
+
+
+@dataclass
+class Term:
+    """A tensor that is a torch loss's result, or a linear function of means over the same things."""
+
+    tensor: Tensor
+    summed: bool
+    count: Any
+    over: tuple[Any, ...]  # the target, the weights and the ignored label
+    direct: bool = True  # torch returned this very tensor
+
+    def is_over_the_same(self, other: "Term") -> bool:
+        return self.over[0] is other.over[0] and self.over[1] is other.over[1] and self.over[2] == other.over[2]
+
+
+def _functions(names: str, forms: tuple[str, ...] = ("{}", "__{}__", "__r{}__")) -> tuple[Any, ...]:
+    """Each way in which an operation reaches a torch function mode."""
+    found = [getattr(home, name, None) for name in names.split() for home in (torch, F)]
+    found += [getattr(Tensor, form.format(name), None) for name in names.split() for form in forms]
+    return tuple(function for function in found if callable(function))
+
+
+_IN_PLACE_TOO = ("{}", "{}_", "__{}__", "__i{}__")
+_PAIRING = _functions("add sub mul div truediv eq ne lt le gt ge maximum minimum")
+_RESHAPES = _functions("view view_as reshape reshape_as flatten ravel squeeze unsqueeze contiguous clone", ("{}",))
+_CASTS = _functions("to type_as float double long", ("{}",))
+_SIGMOIDS = _functions("sigmoid", ("{}",))
+_SOFTMAXES = _functions("softmax log_softmax log", ("{}",))
+_SUMS = (*_functions("add sub", _IN_PLACE_TOO), Tensor.__radd__)
+_PRODUCTS = (*_functions("mul div truediv", _IN_PLACE_TOO), Tensor.__rmul__)
+_KEEP_A_SCALAR = (*_RESHAPES, *_CASTS, *_functions("mean sum", ("{}",)))
+
+
+class Findings:
+    """What one call of a criterion has shown so far."""
+
+    def __init__(self, output: Any, target: Any, ranges: tuple[LabelRange, ...]) -> None:
+        self.output, self.target = output, target
+        self.facts = ClassFacts(ranges=ranges)
+        self.terms: list[Term] = []
+        # A tensor is the "target" or the "output" in another shape or type, the output's "sigmoid", or a
+        # "ranking" that orders the classes as the output does.
+        self.roles: list[tuple[Any, str]] = [(output, "output"), (target, "target")]
+        self.saw_the_target = False  # a loss over classes has been given it
+
+    def role(self, value: Any) -> str | None:
+        for known, role in self.roles:
+            if known is value:
+                return role
+        return None
+
+    def term(self, value: Any) -> Term | None:
+        for term in self.terms:
+            if term.tensor is value:
+                return term
+        return None
+
+    def forget(self, tensor: Any) -> None:
+        """It has been written to."""
+        if self.role(tensor) == "target":
+            self.facts.ranges = ()
+        else:
+            self.roles = [(known, role) for known, role in self.roles if known is not tensor]
+        self.terms = [term for term in self.terms if term.tensor is not tensor]
+
+
+def call(criterion: Any, output: Any, target: Any, ranges: tuple[LabelRange, ...] = ()) -> tuple[Any, Findings]:
+    findings = Findings(output, target, ranges)
+    if criterion in torch_losses.BY_CLASS or criterion in torch_losses.BY_ELEMENT:
+        return _loss(findings, criterion, {"input": output, "target": target}), findings
+    with _Watcher(findings):
+        loss = criterion(output, target)
+    return loss, findings
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__()
+        self.findings = findings
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in torch_losses.ALL:
+            return _other_operation(self.findings, func, args, kwargs or {})
+        arguments = dict(zip(torch_losses.PARAMETERS[func], args)) | (kwargs or {})
+        if not torch.compiler.is_dynamo_compiling():
+            arguments = _as_called(func, arguments)
+        return _loss(self.findings, func, arguments)
+
+
+def _as_called(loss: Any, arguments: Arguments) -> Arguments:
+    """torch does not hand every argument on to a mode: `l1_loss` leaves out its weights. Its frame still has them."""
+    missing = [name for name in torch_losses.PARAMETERS[loss] if name not in arguments]
+    frame = inspect.currentframe() if missing else None
+    while frame is not None and frame.f_code is not loss.__code__:
+        frame = frame.f_back
+    return arguments if frame is None else arguments | {name: frame.f_locals[name] for name in missing}
+
+
+def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func in _PAIRING and len(args) > 1:
+        if args[0] is findings.output and args[1] is findings.target:
+            args = (args[0], paired(args[0], args[1]), *args[2:])
+        elif args[0] is findings.target and args[1] is findings.output:
+            args = (paired(args[1], args[0]), *args[1:])
+    result = func(*args, **kwargs)
+    if not args:
+        return result
+    role, term = _role_after(findings, func, args, result), _term_after(findings, func, args, kwargs, result)
+    if func is Tensor.__setitem__ or (result is args[0] and func not in _KEEP_A_SCALAR):
+        findings.forget(args[0])
+    if role is not None:
+        findings.roles.append((result, role))
+    if term is not None:
+        findings.terms.append(term)
+    return result
+
+
+def _role_after(findings: Findings, func: Any, args: Any, result: Any) -> str | None:
+    role = findings.role(args[0])
+    if role is None or not isinstance(result, Tensor):
+        return None
+    if func in _RESHAPES or func in _CASTS:
+        return role
+    if func is Tensor.__getitem__:
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        in_order = all(each is None or each is ... or isinstance(each, (int, slice)) for each in index)
+        return role if in_order and result.numel() == args[0].numel() else None
+    if func in _SIGMOIDS and role == "output":
+        return "sigmoid"
+    scaled = func in _PRODUCTS and len(args) == 2 and not isinstance(args[1], Tensor)
+    return "ranking" if role in ("output", "ranking") and (scaled or func in _SOFTMAXES) else None
+
+
+def _term_after(findings: Findings, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Term | None:
+    term = findings.term(args[0])
+    if term is None or not isinstance(result, Tensor):
+        return None
+    if func in _KEEP_A_SCALAR:
+        return Term(result, term.summed, term.count, term.over, term.direct)
+    if term.summed or kwargs or len(args) != 2 or (func not in _SUMS and func not in _PRODUCTS):
+        return None
+    if isinstance(args[1], Tensor):
+        other = findings.term(args[1])
+        if func in _PRODUCTS or other is None or other.summed or not term.is_over_the_same(other):
+            return None
+    return Term(result, False, term.count, term.over, direct=False)
+
+
+def _loss(findings: Findings, loss: Any, given: Arguments) -> Tensor:
+    """Call one of torch's losses."""
+    arguments, target = dict(given), given.get("target")
+    ranges = findings.facts.ranges if findings.role(target) == "target" else ()
+    if isinstance(target, Tensor) and isinstance(given.get("input"), Tensor):
+        if loss in torch_losses.BY_CLASS:
+            arguments["target"] = _class_target(findings, loss, arguments, ranges)
+        elif loss in torch_losses.BY_ELEMENT:
+            arguments["input"], arguments["target"] = _element_pairs(findings, loss, arguments, ranges)
+        _note_facts(findings, loss, given["input"], target, arguments)
+    try:
+        result = loss(**arguments)
+    except IndexError as error:
+        if loss not in torch_losses.BY_CLASS:
+            raise
+        advice = torch_losses.label_advice(torch_losses.classes_in(arguments["input"]))
+        raise ValueError(f"A label is out of range. {advice}") from error
+    reduction = torch_losses.reduction(arguments)
+    if reduction != "none":
+        count = None if reduction == "sum" else torch_losses.count(loss, arguments, ranges)
+        over = (result if target is None else target, given.get("weight"), torch_losses.ignored_label(given))
+        findings.terms.append(Term(result, reduction == "sum", count, over))
+    return result
+
+
+def _class_target(findings: Findings, loss: Any, arguments: Arguments, ranges: tuple[LabelRange, ...]) -> Tensor:
+    scores, target = arguments["input"], arguments["target"]
+    classes = torch_losses.classes_in(scores)
+    if classes == 1 and scores.dim() > 1 and scores is findings.output and target is findings.target:
+        raise ValueError(
+            f"{loss.__name__} needs a score for each class, but the model gives one output. "
+            "Give it two, or use F.binary_cross_entropy_with_logits."
+        )
+    for each in ranges if target.shape != scores.shape else ():
+        if not each.fits(classes, torch_losses.ignored_label(arguments)):
+            raise ValueError(each.sentence + torch_losses.label_advice(classes))
+    return torch_losses.class_labels(scores, target)
+
+
+def _element_pairs(
+    findings: Findings, loss: Any, arguments: Arguments, ranges: tuple[LabelRange, ...]
+) -> tuple[Tensor, Tensor]:
+    values, target, output = arguments["input"], arguments["target"], findings.output
+    for each in ranges if loss in torch_losses.BINARY else ():
+        if each.least < 0 or each.greatest > 1:
+            raise ValueError(each.sentence + "A binary cross-entropy needs them from 0 to 1.")
+    # Where the criterion has reshaped either of the two, its broadcast is meant.
+    as_given = findings.role(target) == "target" and isinstance(findings.target, Tensor)
+    if (
+        as_given
+        and isinstance(output, Tensor)
+        and (values.shape, target.shape) == (output.shape, findings.target.shape)
+    ):
+        target = paired(values, target)
+        if target.shape != values.shape and values is output:
+            raise ValueError(
+                f"{loss.__name__} compares element by element, but the model's output has shape {tuple(values.shape)} "
+                f"and the target {tuple(target.shape)}."
+            )
+    if not target.is_floating_point() and not target.is_complex():
+        target = target.to(torch.promote_types(values.dtype, torch.float32))
+    if as_given and target.dtype != values.dtype and loss is not F.binary_cross_entropy:
+        values = values.to(torch.promote_types(values.dtype, target.dtype))  # a half-precision model's
+    return values, target
+
+
+_BINARY_LOGITS = (F.binary_cross_entropy_with_logits, F.soft_margin_loss, F.multilabel_soft_margin_loss)
+_OVER_CLASSES = (*torch_losses.BY_CLASS, F.multi_margin_loss)
+
+
+def _note_facts(findings: Findings, loss: Any, scores: Tensor, target: Tensor, arguments: Arguments) -> None:
+    facts, role, is_target = findings.facts, findings.role(scores), findings.role(target) == "target"
+    if loss in _OVER_CLASSES and not findings.saw_the_target:
+        laid_out_alike = role in ("output", "ranking") and scores.shape == findings.output.shape
+        facts.relabelled = not (is_target or laid_out_alike or facts.classes_first)
+        if is_target or laid_out_alike:
+            findings.saw_the_target = is_target
+            are_logits = laid_out_alike and role == "output" and loss is F.cross_entropy
+            facts.output = "logits" if are_logits else "scores"
+            facts.classes, facts.classes_first = torch_losses.classes_in(scores), laid_out_alike
+            facts.labels = None if is_target else arguments["target"]
+            facts.ignored = torch_losses.ignored_label(arguments)
+    elif facts.classes is not None:
+        return
+    elif (loss in _BINARY_LOGITS and role == "output") or (loss is F.binary_cross_entropy and role == "sigmoid"):
+        facts.output = "binary logits"
+        facts.labels = target > 0 if loss is F.soft_margin_loss and is_target else None
+    elif loss is F.binary_cross_entropy and role == "output":
+        facts.output = "binary probabilities"
+    elif loss in torch_losses.DISTANCES and role == "output" and is_target and facts.output is None:
+        facts.output = "estimates"

@@ -1,0 +1,34 @@
+"""Which label each of a Hugging Face model's logits is for. Its class name does not tell, but its own loss does."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from canter.losses.torch_losses import IGNORED
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for part in model.modules() for kind in type(part).__mro__)
+
+
+def shifted(labels: Tensor) -> Tensor:
+    """Each position's next label."""
+    return F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+@torch.no_grad()
+def possible_shifts(model: nn.Module, result: Any, loss: Tensor, logits: Tensor, labels: Tensor) -> list[bool]:
+    """Those of "not shifted" (False) and "shifted" (True) under which the cross-entropy is the model's loss."""
+    log_probabilities = logits.float().log_softmax(-1).flatten(0, -2)
+    losses = [loss.float()]
+    if isinstance(balance := getattr(result, "aux_loss", None), Tensor):  # a mixture of experts adds this term
+        losses.append(losses[0] - balance * getattr(model, "router_aux_loss_coef", 0))
+    close = {"rtol": 8 * max(torch.finfo(loss.dtype).eps / 4, 2e-6), "atol": 1e-6, "equal_nan": True}
+    found = []
+    for shift in (False, True):
+        ours = F.nll_loss(log_probabilities, (shifted(labels) if shift else labels).flatten())
+        if any(torch.allclose(ours, each, **close) for each in losses):  # type: ignore[arg-type]
+            found.append(shift)
+    return found

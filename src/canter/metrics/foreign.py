@@ -1,0 +1,166 @@
+"""Metrics that are not canter's: torchmetrics objects and plain functions. They run outside any graph."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter import batches, nested
+from canter.distributed.world import World
+from canter.losses import criterion
+from canter.losses.torch_losses import paired
+
+_MOST_HELD = 1 << 26  # bytes of outputs and targets that are held for a function that returns one value
+
+
+class TorchMetric:
+    """A copy of a torchmetrics object, which may be made of others."""
+
+    def __init__(self, metric: Any, device: torch.device) -> None:
+        self.metric = copy.deepcopy(metric).to(device)
+        self.kind: str | None = None
+        for part in self._parts().values():
+            if type(part).update.__module__.startswith("torchmetrics.classification"):
+                part.update = partial(self._as_probabilities, part.update)
+        self.clear()
+
+    def _parts(self) -> dict[str, Any]:
+        if isinstance(self.metric, nn.ModuleDict):
+            self.metric.values()  # a collection hands out the states that its members share
+        return {path: part for path, part in self.metric.named_modules() if hasattr(part, "add_state")}
+
+    def _as_probabilities(self, update: Callable[..., None], scores: Tensor, target: Tensor) -> None:
+        """torchmetrics guesses for each batch whether scores are logits. The loss has shown it."""
+        if self.kind in ("logits", "binary logits") and scores.is_floating_point():
+            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+            scores = scores.softmax(1) if self.kind == "logits" else scores.sigmoid()
+        update(scores, target)
+
+    def update(self, output: Any, target: Any, kind: str | None) -> None:
+        self.kind = kind
+        self.metric.update(output, paired(output, target))
+
+    def figures(self, name: str) -> dict[str, float]:
+        return _flat(name, self.metric.compute())
+
+    def clear(self) -> None:
+        self.metric.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Wrappers keep some state in plain attributes, such as a running extreme or a count of updates."""
+
+        def unregistered(part: Any) -> dict[str, Any]:
+            return {k: v for k, v in vars(part).items() if type(v) is Tensor or (k[0] == "_" and type(v) is int)}
+
+        parts = {path: unregistered(part) | part.metric_state for path, part in self._parts().items()}
+        return {path: {k: v for k, v in state.items() if k != "_computed"} for path, state in parts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for path, part in self._parts().items():
+            for key, value in state.get(path, {}).items():
+                setattr(part, key, value)
+
+
+def _flat(name: str, result: Any) -> dict[str, float]:
+    """A torchmetrics result as named floats: one, one per key, or one per class."""
+    if isinstance(result, (tuple, list)) and len(result) > 1:
+        result = dict(enumerate(result))
+    if isinstance(result, Mapping):
+        return {key: value for part, item in result.items() for key, value in _flat(f"{name}/{part}", item).items()}
+    values = torch.as_tensor(result).flatten().tolist()
+    return {name: float(values[0])} if len(values) == 1 else {f"{name}/{i}": float(v) for i, v in enumerate(values)}
+
+
+class Function:
+    """A function of (output, target).
+
+    Several values are averaged, and so is the result of a torch loss. Any other single value may be no mean at all,
+    as an F1 is not. So its batches are held, and the figure is its value for all of them at once. A pass too large to
+    hold is taken in parts, which is right only if in each part that value is the mean of the batches' values.
+    """
+
+    def __init__(self, name: str, function: Any) -> None:
+        if isinstance(function, type) or not callable(function):
+            raise TypeError(
+                f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
+                f"function (output, target), but it is {function!r}."
+            )
+        if getattr(function, "__module__", "").startswith("sklearn."):
+            raise TypeError(
+                f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Use "
+                "canter.metrics or torchmetrics, or call it on the result of predict."
+            )
+        self.name, self.function = name, function
+        self.passes: dict[str, dict[str, Any]] = {}  # by the name of the figure
+
+    def update(self, output: Any, target: Any, figure: str) -> tuple[Any, Any] | None:
+        """The batch's total and count, unless the batch is held."""
+        result, found = criterion.call(self.function, output, target)
+        values, term = torch.as_tensor(result).double(), found.term(result)
+        if values.dim():
+            return float(values.sum()), values.numel()
+        if term is not None and not term.summed:
+            return (float(values * term.count), float(term.count)) if term.count else None
+        held = self.passes.setdefault(figure, {"batches": [], "bytes": 0, "total": 0.0, "rows": 0, "parts": 0})
+        pair = nested.on_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target))
+        if held["batches"] and _row_shapes(pair) != _row_shapes(held["batches"][0][0]):
+            raise self._refusal("its batches differ in shape, so that they cannot be joined")
+        if held["bytes"] > _MOST_HELD and len(held["batches"]) > 1:
+            self._let_go(held)
+        held["batches"].append([pair, float(values), batches.Share((output, target)).rows])
+        held["bytes"] += sum(tensor.nbytes for tensor in nested.tensors(pair))
+        return None
+
+    def _on_all(self, held: list[Any]) -> float:
+        pairs, values, rows = zip(*held)
+        if len(pairs) == 1:
+            return values[0]
+        with torch.no_grad():
+            return float(criterion.call(self.function, *nested.join(list(pairs), list(rows)))[0])
+
+    def _checked_total(self, held: list[Any]) -> tuple[float, int]:
+        total, rows = sum(value * rows for _, value, rows in held), sum(rows for _, _, rows in held)
+        if math.isfinite(total) and not math.isclose(self._on_all(held), total / rows, rel_tol=1e-4, abs_tol=1e-7):
+            raise self._refusal(f"it is not a mean over rows, and its rows take over {_MOST_HELD >> 20} MB")
+        return total, rows
+
+    def _let_go(self, held: dict[str, Any]) -> None:
+        total, rows = self._checked_total(held["batches"])
+        held.update(batches=[], bytes=0, total=held["total"] + total, rows=held["rows"] + rows, parts=held["parts"] + 1)
+
+    def _refusal(self, why: str) -> ValueError:
+        return ValueError(
+            f"The metric {self.name!r} returns one value for a batch, and {why}. Return one value for each thing "
+            "counted, or use a canter.metrics.Metric or a torchmetrics object."
+        )
+
+    def figures(self, world: World) -> dict[str, float]:
+        processes, figures = world.gather(self.passes), {}
+        for name in sorted({name for passes in processes for name in passes}):
+            parts = [passes[name] for passes in processes if name in passes]
+            held = [batch for part in parts for batch in part["batches"]]
+            if any(part["parts"] for part in parts):
+                total, rows = self._checked_total(held)
+                total, rows = total + sum(part["total"] for part in parts), rows + sum(part["rows"] for part in parts)
+                figures[name] = total / rows
+            else:
+                figures[name] = self._on_all(held)
+        return figures
+
+    def clear(self) -> None:
+        self.passes = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.passes
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.passes = nested.on_tensors(Tensor.cpu, state)
+
+
+def _row_shapes(pair: Any) -> list[Any]:
+    """A last batch of one row may have lost its first dimension to a `squeeze`, which changes no other."""
+    return [tensor.shape[1:] for tensor in nested.tensors(pair) if tensor.dim() > 1]

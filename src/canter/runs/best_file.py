@@ -1,0 +1,83 @@
+"""`best.safetensors`: the best weights in a file that other tools read. The newest save can always rebuild it."""
+
+import json
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from canter.errors import RunError
+from canter.runs import codec, layout
+from canter.state import identity
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+def write(folder: Path, weights: dict[str, Any], record: dict[str, float], name: str) -> None:
+    """A tied weight is stored under its first name alone, as `safetensors.torch.load_model` expects."""
+    names: dict[Any, str] = {}
+    for key, value in weights.items():
+        if isinstance(value, Tensor):
+            names.setdefault(identity(value), key)
+    # safetensors has no sparse or complex128 tensors. Those are stored in parts, as in a save.
+    odd = [k for k in names.values() if weights[k].layout != torch.strided or weights[k].dtype == torch.complex128]
+    encoder = codec.Encoder()
+    parts = {key: encoder.encode(weights[key], key) for key in odd}
+    tensors = codec.storable({key: weights[key] for key in names.values() if key not in odd} | encoder.tensors)
+    note = {"step": record["step"], name: record[name], "canter": {"checksum": _checksum(tensors), "parts": parts}}
+
+    def save(path: Path) -> None:
+        save_file(tensors, path, {"best": json.dumps(note)})
+        shutil.copymode(folder / layout.STATUS, path)
+
+    layout.replace(folder / layout.BEST, save)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            text = (file.metadata() or {}).get("best", "")
+        note = json.loads(text) if '"canter"' in text else {}
+        own = note.pop("canter", None)
+        if own is None:
+            return tensors, note
+        if _checksum(tensors) != own["checksum"]:
+            raise ValueError("its checksum is not what was written")
+        whole = codec.decode(own["parts"], tensors)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise RunError(f"{path} is not a whole safetensors file ({error}). canter reads no pickles.") from error
+    return {key: t for key, t in tensors.items() if key.partition("/")[0] not in whole} | whole, note
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Any safetensors file. One that canter wrote is checked."""
+    return _read(path)[0]
+
+
+def is_of(folder: Path, record: dict[str, float], name: str) -> bool:
+    """Whether the file is whole, and holds the weights of this record."""
+    try:
+        return _read(folder / layout.BEST)[1] == {"step": record["step"], name: record[name]}
+    except (OSError, RunError):
+        return False
+
+
+def mend(folder: Path, best: dict[str, Any]) -> None:
+    """For a reader of the run: rebuild the file from a save's `best`, unless a writer is at work or none may write."""
+    from filelock import FileLock
+
+    if not is_of(folder, best["record"], best["name"]):
+        with suppress(OSError), FileLock(folder / layout.LOCK, blocking=False):
+            write(folder, best["weights"], best["record"], best["name"])

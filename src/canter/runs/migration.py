@@ -1,0 +1,54 @@
+"""Brings the state tree of an older save up to today's format. The files themselves are never rewritten."""
+
+import json
+from typing import Any
+
+Tree = dict[str, Any]
+
+
+def from_format_1(tree: Tree) -> Tree:
+    job, best, progress = tree["job"], tree["best"], tree["progress"]
+    stages = [stage | {"format": 1} for stage in job["stages"]]
+    tree["job"] = {"settings": job["settings"], "since": job["since"], "stage": stages[-1] if stages else {}}
+    tree["job"] |= {"headings": {}, "baselines": []}
+    tree["fits"] = list(map(json.dumps, _fits(stages, job["starts"], tree["history"])))
+    if (used := tree["modes"]) is not None:
+        tree["modes"] = {"used": used, "arrived": used, "woken": [False] * len(used)}
+    best["rest"], best["displaced"] = None, best["displaced"] and (*best["displaced"], None)
+    for name in [name for name in tree if name.startswith("hook:MovingAverage#")]:
+        tree[name] = {"average": tree[name], "steps": progress["step"]}
+    for name in [name for name in tree if name.startswith("optimizer:")]:
+        tree[name] |= {"attributes": {}, "inner": {}}
+    for process in tree["processes"]:
+        process["data"] = process["data"] and process["data"] | {"restart": 0}
+        process["tally"] = _tally(process["tally"])
+    return tree
+
+
+def _fits(stages: list[Tree], starts: list[list[int]], history: list[Tree]) -> list[Tree]:
+    """Format 1 noted each stage with the number of its fit and where it began. No fit's end was kept."""
+    fits: list[Tree] = []
+    for stage, (number, epoch, step) in zip(stages, starts):
+        if fits and number < len(fits):  # a later run of the script went on with the last fit
+            fits[-1]["stage"] = stage
+            continue
+        if fits:
+            records = sum(record["step"] <= step for record in history)
+            fits[-1]["end"] = {"epoch": epoch, "step": step, "records": records, "closing": None, "best": None}
+            fits[-1]["end"] |= {"groups": {}, "save": None, "broken_off": False}
+        fits.append({"stage": stage, "edits": None})
+    return fits
+
+
+def _tally(tally: Tree) -> Tree:
+    """Format 1 summed single scores both as logits and as probabilities, and numbered torchmetrics' objects."""
+    sums = dict(tally["sums"])
+    for key in [key for key in sums if key.startswith("probable:")]:
+        name, probable = key.removeprefix("probable:"), sums.pop(key)
+        if not sums.pop(f"outside:{name}"):
+            sums[f"metric:{name}"] = probable
+    by_place: dict[int, Tree] = {}
+    for path, state in tally["objects"].items():
+        place, _, part = path.partition(".")
+        by_place.setdefault(int(place), {})[part] = state
+    return {"sums": sums, "foreign": {}, "by place": by_place}

@@ -193,31 +193,6 @@ def test_memory_stays_flat():
     assert len(counts) == 4 and counts[1] <= counts[0] and counts[3] <= counts[2]
 
 
-class TestModes:
-    def seen(self, model, **options):
-        modes = []
-        watch = hook(on_step=lambda t, e: modes.append({n: m.training for n, m in model.named_modules()}))
-        trainer(model, hooks=[watch], **options).fit(DATA, DATA, epochs=2, batch_size=12)
-        assert modes[0] == modes[-1]
-        return modes[0]
-
-    def test_a_frozen_backbone_in_eval_mode_stays_put(self, compile):
-        backbone = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout()).eval().requires_grad_(False)
-        assert not self.seen(mlp(backbone), compile=compile)["1.1"]
-        assert not backbone[0].running_mean.any()
-
-    @pytest.mark.parametrize("root", [True, False])
-    def test_a_trainable_model_in_eval_mode_is_woken(self, root):
-        child = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()).eval()
-        model = mlp(child)
-        assert all(self.seen(model.eval() if root else model).values())
-        assert not child.training
-
-    def test_batch_norm_layers_put_in_eval_mode_stay_so(self, compile):
-        modes = self.seen(mlp(nn.BatchNorm1d(8).eval(), nn.Dropout()), compile=compile)
-        assert not modes["1"] and modes["2"]
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -143,7 +143,7 @@ CASES["timm-efficientnet"] = partial(from_timm, "test_efficientnet", 64, SLOW)
 CASES["timm-convnext"] = partial(from_timm, "test_convnext", 64, ADAMW)
 CASES["timm-nfnet"] = partial(from_timm, "test_nfnet", 64)
 CASES["timm-vit"] = partial(from_timm, "test_vit", img_size=32, depth=1)
-CASES["timm-mixer"] = partial(from_timm, "mixer_s16_224", img_size=32, optimizer=SLOW, num_blocks=1, embed_dim=32)
+CASES["timm-byobnet"] = partial(from_timm, "test_byobnet", 64, SLOW)
 
 
 @case

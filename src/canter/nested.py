@@ -23,7 +23,13 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
             tree = copy.copy(tree)
             tree.data = entries
             return tree
-        return type(tree)(**entries) if hasattr(tree, "__dataclass_fields__") else entries
+        if hasattr(tree, "__dataclass_fields__"):
+            return type(tree)(**entries)
+        if isinstance(tree, dict) and type(tree) is not dict:
+            tree = copy.copy(tree)
+            tree.update(entries)
+            return tree
+        return entries
     if hasattr(tree, "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(tree) if field.init]
         return dataclasses.replace(tree, **{name: apply(fn, getattr(tree, name)) for name in names})

@@ -134,14 +134,18 @@ class ModuleState:
             if isinstance(value, (int, float, np.number)) and name != "training" and not hasattr(module, "_orig_mod")
         }
 
-    def _unsaved_buffers(self) -> dict[str, Tensor]:
-        saved = self.module.state_dict().keys()
-        return {plain_name(name): buffer for name, buffer in self.module.named_buffers() if name not in saved}
+    def _loose_tensors(self) -> dict[str, Tensor]:
+        """Its buffers, and the tensors that it keeps in plain attributes."""
+        found = {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
+        for path, module in self.module.named_modules():
+            found |= {plain_name(f"{path}.{k}".lstrip(".")): v for k, v in vars(module).items() if type(v) is Tensor}
+        return found
 
     def state_dict(self) -> dict[str, Any]:
+        own = weights(self.module)
         return {
-            "weights": weights(self.module),
-            "buffers": self._unsaved_buffers(),
+            "weights": own,
+            "buffers": {name: t for name, t in self._loose_tensors().items() if name not in own and _is_set(t)},
             "trained": {plain_name(name): p.requires_grad for name, p in self.module.named_parameters()},
             "numbers": [[*key, value] for key, value in self._numbers().items() if self.original.get(key) != value],
         }
@@ -155,14 +159,16 @@ class ModuleState:
     def load_values(self, state: dict[str, Any]) -> None:
         """What the module's outputs depend on. A number that the user has set since training stays."""
         modules = {plain_name(path): module for path, module in self.module.named_modules()}
-        buffers = {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
+        buffers = self._loose_tensors()
         device = next((t.device for t in self.module.parameters()), None)
         for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():
             path, _, attribute = name.rpartition(".")
-            if name in buffers and _is_set(buffers[name]) and buffers[name].shape == saved.shape and _is_dense(saved):
-                buffers[name].detach().copy_(saved)
+            if name in buffers and _can_take(buffers[name], saved):
+                if not torch.equal(buffers[name], saved.to(buffers[name])):
+                    buffers[name].detach().copy_(saved)
             elif path in modules and (name not in buffers or _is_set(buffers[name])):  # it has grown, or began as None
-                setattr(modules[path], attribute, saved.to(device, copy=True))
+                dtype = buffers[name].dtype if name in buffers else saved.dtype
+                setattr(modules[path], attribute, saved.to(device, dtype, copy=True))
         load_weights(self.module, state["weights"])
         numbers = {} if state["numbers"] is None else self.original | {(p, n): v for p, n, v in state["numbers"]}
         for (path, name), value in numbers.items():
@@ -172,8 +178,9 @@ class ModuleState:
                 self.left = self.left | {(path, name): value}
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided
+def _can_take(tensor: Tensor, values: Tensor) -> bool:
+    dense = _is_set(tensor) and tensor.layout == values.layout == torch.strided
+    return dense and tensor.shape == values.shape and not tensor.is_inference()
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -189,7 +196,7 @@ class OptimizerState:
 
     def state_dict(self) -> dict[str, Any]:
         names = {id(p): plain_name(name) for name, p in self.model.named_parameters()}
-        params = [names.get(id(p), p.detach()) for p in parameters(self.optimizer)]
+        params = [names[id(p)] if id(p) in names else p.detach() for p in parameters(self.optimizer)]
         inner = {name: each.state_dict() for name, each in _inner_optimizers(self.optimizer).items()}
         attributes = {name: value for name, value in vars(self.optimizer).items() if _is_plain_state(name, value)}
         return {"optimizer": self.optimizer.state_dict(), "params": params, "inner": inner, "attributes": attributes}
@@ -223,9 +230,9 @@ def _inner_optimizers(optimizer: Optimizer, prefix: str = "") -> dict[str, Optim
 
 
 def _is_plain_state(name: str, value: Any) -> bool:
-    """Other people's optimizers keep counts and copies of the weights in attributes. Their settings are not state."""
+    """Other people's optimizers keep counts and copies of the weights in attributes."""
     items = nested.leaves(value) if isinstance(value, list) else [value]
-    return name != "_numel_cache" and bool(items) and all(type(item) in (int, Tensor) for item in items)
+    return name != "_numel_cache" and bool(items) and all(type(item) in (int, float, Tensor) for item in items)
 
 
 def _load_in_place(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -43,10 +43,15 @@ def standard(data=None, model=None, stop=None, **options):
     return fitted
 
 
+class Subclass(DataLoader):
+    pass
+
+
 def same(folder):
     loader = DataLoader(torch.utils.data.Subset(TensorDataset(*DATA), range(23)), 5, shuffle=True)
     batches = list(zip(*(column.split(5) for column in DATA)))
     fits = [standard(), standard(accumulate=3), standard(loader), standard(batches), standard(batches, accumulate=2)]
+    fits += [standard(Subclass(TensorDataset(*DATA), 5))]
     fits += [compiled := standard(compile=True, accumulate=2), standard(shard=True, accumulate=2)]
     assert compiled.plan.compiled
     return [*map(summary, fits), *(each.predict(DATA[0], 2) for each in (fits[0], fits[-1]))]
@@ -56,6 +61,16 @@ def uneven(folder):
     tester, values = trainer(Scale(), mean_of_model()), torch.tensor([10.0, 0, 0, 0, 0])
     padded = DataLoader(values, 2, sampler=DistributedSampler(values, shuffle=False))
     return [tester.evaluate(data, 2)["loss"] for data in (values, values[:1], padded)]
+
+
+def time_first(folder):
+    batches = [(torch.arange(6.0)[:, None].expand(6, 4), torch.zeros(6, 4))] * 3
+    return trainer(Scale(), lambda output, target: output.cumsum(0).mean()).evaluate(batches)["loss"]
+
+
+def whole_metric(folder):
+    data = torch.tensor([0.0, 0, 3, 4]), torch.zeros(4)
+    return trainer(Scale(), F.mse_loss, metrics={"m": lambda o, t: o.max() - o.min()}).evaluate(data, 2)["m"]
 
 
 def streams(folder):

@@ -43,8 +43,10 @@ def test_any_number_of_processes_gives_one_result(tmp_path):
 
 
 def test_the_cases_on_two_processes(tmp_path):
-    processes, output = launch(2, tmp_path, "uneven", "streams", "together", "decay", "held", "different_rows")
+    names = "uneven", "streams", "together", "decay", "held", "different_rows", "time_first", "whole_metric"
+    processes, output = launch(2, tmp_path, *names)
     for got in processes:
+        assert got["time_first"] == pytest.approx(35 / 6) and got["whole_metric"] == 4
         assert got["uneven"] == [2.0, 10.0, 2.0]
         torch.testing.assert_close(got["streams"], [[5, -(6 + 7 + 8 + 14 + 15.0), (1 + 2 + 3 + 65) / 8]] * 2)
         assert got["together"]["stop"] == (3, None) and got["together"]["term"] == (3, "143")

@@ -258,6 +258,38 @@ def test_a_signal_saves_at_the_next_step_and_leaves(place, number, compile, step
     assert_same(finish(tmp_path, compile), finish(None, compile))
 
 
+TO_ALL = """
+import multiprocessing, os, signal, sys, time, torch, support
+class Subclass(torch.utils.data.DataLoader): pass
+
+def strike(trainer, event):
+    if event.step == 7:
+        for pid in [*(child.pid for child in multiprocessing.active_children()), os.getpid()]:
+            os.kill(pid, signal.SIGTERM)
+            time.sleep(0.2)
+
+kind = Subclass if sys.argv[2] == "subclass" else torch.utils.data.DataLoader
+fitted = support.trainer(run_dir=sys.argv[1], hooks=[support.hook(on_grads=strike)])
+fitted.fit(kind(list(zip(*support.classes(400))), 4, num_workers=2), epochs=1)
+"""
+
+
+@pytest.mark.parametrize("kind", ["stock", "subclass"])
+def test_sigterm_to_the_workers_too_still_saves(kind, tmp_path):
+    assert python("-c", TO_ALL, tmp_path, kind, check=False).returncode == 143
+    assert reader.read(tmp_path).saves[-1].step == 7
+
+
+@pytest.mark.parametrize("name", ["history.jsonl", ".tables.json.tmp"])
+def test_a_full_disk_names_the_file(name, tmp_path):
+    def fill(t, e):
+        (tmp_path / name).unlink(missing_ok=True)
+        (tmp_path / name).symlink_to("/dev/full")
+
+    with pytest.raises(OSError, match=name.removesuffix(".tmp").lstrip(".")):
+        run(tmp_path, hooks=[hook(on_epoch=fill)], metrics={"c": canter.metrics.ConfusionMatrix()})
+
+
 def test_a_second_ctrl_c_leaves_at_once(tmp_path):
     assert "KeyboardInterrupt" in start(tmp_path, "twice", signal.SIGINT).communicate(timeout=120)[1]
     assert reader.read(tmp_path).saves[-1].step == 5

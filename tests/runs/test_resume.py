@@ -486,17 +486,19 @@ def test_changed_class_weights_are_another_job(tmp_path):
     assert loss.weight[2] == 50
 
 
-def test_buffers_that_grow_or_start_empty(tmp_path):
+def test_buffers_that_grow_or_start_empty_and_tensors_in_attributes(tmp_path):
     class Remembers(nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("seen", torch.zeros(1))
             self.register_buffer("first", None, persistent=False)
+            self.loose = torch.zeros(8)
 
         def forward(self, x):
             self.seen = torch.cat([self.seen, x.detach().mean()[None]])
             self.first = x.detach().mean(0) if self.first is None else self.first
-            return x + self.seen.mean() + self.first
+            self.loose = 0.9 * self.loose + x.detach().mean(0)
+            return x + self.seen.mean() + self.first + self.loose
 
     simple(tmp_path, model=mlp(Remembers()))
     assert_same(*(simple(folder, model=mlp(Remembers()), epochs=3) for folder in (tmp_path, None)))

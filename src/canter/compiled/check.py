@@ -53,7 +53,8 @@ class Noise:
     @contextmanager
     def on_weights(self, weights: list[Tensor]) -> Iterator[None]:
         weights = [weight for weight in weights if self.size and weight.is_floating_point() and weight.numel()]
-        scales = [_typical(weight) or 0.1 for weight in weights]
+        # A bias near zero is added to values that are not, and rounds as they do.
+        scales = [max(_typical(weight), 0.01 if weight.dim() > 1 else 0.1) for weight in weights]
 
         def shift(sign: int) -> None:
             for weight, scale, draw in zip(weights, scales, self._draws(weights)):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter import optimizers
 from canter.batches import Share
 from canter.compiled import private, programs
 from canter.compiled.burst import Burst
@@ -66,6 +67,7 @@ class CompiledLearner(Learner):
         if not self.trials.whole(burst.call, model, share, [self.cursor]):
             return None
         burst.adopt()
+        optimizers.zero_grad(self.optimizer)  # a graph leaves no gradients, and a hook must not find an earlier step's
         return burst
 
     def update(self, shares: list[Any], turn: Turn) -> Result:
@@ -86,6 +88,7 @@ class CompiledLearner(Learner):
         if model is None or call is None or not self.trials.whole(call, model, share, []):
             return None
         self.graphs.rule.adopt(call.program.returned["used"])
+        optimizers.zero_grad(self.optimizer)
         return call
 
     def result(self, program: private.Program, outputs: Any, rows: int, turn: Turn) -> Result:

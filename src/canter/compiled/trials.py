@@ -69,7 +69,7 @@ class Trials:
             self.progress.window.spend("check", time.perf_counter() - began)
         if told:
             first = self._steps().get(call.program.digest, [step])[0]
-            self._steps()[call.program.digest] = [first, first + max(FIRST_WAIT, GROWTH * (step - first))]
+            self._steps()[call.program.digest] = [first, step + max(FIRST_WAIT, (GROWTH - 1) * (step - first))]
         return told
 
     def _named(self, tensors: list[Tensor]) -> Results:

@@ -81,7 +81,8 @@ class Scorer:
         self.dtype: torch.dtype | None = None
         self.needs_grad = isinstance(loss, Objective) and loss.needs_grad
         self.entrance = _entrance(model)
-        self.hugging_face = tokens.is_hugging_face(model)
+        self.gives_logits = tokens.is_hugging_face(model)  # to a criterion, which gets no other part of its output
+        self.hugging_face = any(map(tokens.is_hugging_face, model.modules()))
         # Whether the model's logits are for the next label: the answers that its losses so far leave possible.
         self.shifts: list[bool] = [False, True]
         self.called = False  # a Hugging Face model settles some of its own settings in its first call
@@ -174,7 +175,7 @@ class Scorer:
                 "with no target at its end. Call fit((x, y)), or give loss=canter.Objective(fn) to read it yourself."
             )
         output = self.forward(batch[:-1])
-        if self.hugging_face and hasattr(output, "logits"):
+        if self.gives_logits and hasattr(output, "logits"):
             output = output.logits
         loss, found = criterion.call(self.criterion, output, batch[-1], self.ranges if training else ())
         term, divides = found.term(loss), isinstance(self.loss, criterion.PerRow)

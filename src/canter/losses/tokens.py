@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from canter.losses.torch_losses import IGNORED
 
 
-def is_hugging_face(model: nn.Module) -> bool:
-    return any(kind.__module__.startswith("transformers.") for part in model.modules() for kind in type(part).__mro__)
+def is_hugging_face(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(module).__mro__)
 
 
 def shifted(labels: Tensor) -> Tensor:

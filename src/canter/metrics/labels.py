@@ -99,7 +99,11 @@ def _yes_or_no(output: Tensor, target: Tensor, options: Options, facts: ClassFac
         margins = scores.to(torch.promote_types(scores.dtype, torch.float32)).clamp(0, 1).logit()
     else:
         margins = scores - threshold if threshold else scores
-    counted = labels != IGNORED if labels.is_signed() else torch.ones_like(labels, dtype=torch.bool)
+    counted = (
+        labels != IGNORED
+        if labels.dtype not in (torch.bool, torch.uint8)
+        else torch.ones_like(labels, dtype=torch.bool)
+    )
     if facts.output in ("binary logits", "binary probabilities"):  # a binary cross-entropy takes soft labels
         sound = (labels >= 0) & (labels <= 1)
     else:

@@ -14,19 +14,19 @@ from torch import nn
 import canter
 from bench.timing import heads, interleave, row
 from bench.workloads import WORKLOADS
-from canter.runs.saver import Saver
+from canter.runs.writer import RunWriter
 
 
 def saving(options):
     heads("Default saving in a 10 s run of short, validated epochs", "", "epochs", "saves", "share of the run")
-    spent, save = [], Saver._save
+    spent, save = [], RunWriter.save
 
-    def timed(self):
-        began, known = time.perf_counter(), self.known
-        save(self)
-        spent.extend([time.perf_counter() - began] * (self.known != known))
+    def timed(self, *arguments):
+        began = time.perf_counter()
+        save(self, *arguments)
+        spent.append(time.perf_counter() - began)
 
-    Saver._save = timed
+    RunWriter.save = timed
     for label in options.workloads:
         workload = WORKLOADS[label]
         model, optimizer = workload.start()
@@ -39,7 +39,7 @@ def saving(options):
                 if time.perf_counter() - began > 10:
                     break
             row(label, trainer.epoch, len(spent), f"{sum(spent) / (time.perf_counter() - began):.1%}")
-    Saver._save = save
+    RunWriter.save = save
     _large(options)
 
 

@@ -20,7 +20,7 @@ from torch import nn
 
 import canter
 from canter.demo import digits
-from canter.runs import layout
+from canter.runs import files
 
 
 def jitter(batch):
@@ -68,10 +68,10 @@ def launch(folder, options):
 
 
 def outcome(folder):
-    lines = map(json.loads, (folder / layout.HISTORY).read_text().splitlines())
+    lines = map(json.loads, (folder / files.HISTORY).read_text().splitlines())
     history = [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines]
     weights = {name: tensor.numpy().tobytes() for name, tensor in canter.read_weights(folder).items()}
-    return history, weights, (folder / layout.BEST).read_bytes()
+    return history, weights, (folder / files.BEST).read_bytes()
 
 
 def main():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from canter.compiled import private
+from canter.private import inductor
 
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -23,7 +23,7 @@ def _surroundings(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("inductor"):
-        monkeypatch.setattr(private, "inductor", run_as_traced)
+        monkeypatch.setattr(inductor, "compile_graph", run_as_traced)
 
 
 def run_as_traced(graph, inputs, body):
@@ -38,6 +38,12 @@ def compile(request):
 @pytest.fixture
 def builds(monkeypatch):
     """Every graph that reaches the compiler."""
-    seen, build = [], private.inductor
-    monkeypatch.setattr(private, "inductor", lambda graph, *rest: seen.append(graph) or build(graph, *rest))
+    seen, build = [], inductor.compile_graph
+    monkeypatch.setattr(inductor, "compile_graph", lambda graph, *rest: seen.append(graph) or build(graph, *rest))
     return seen
+
+
+@pytest.fixture
+def compiling_is_free(monkeypatch):
+    """So "auto" compiles even a short run."""
+    monkeypatch.setattr("canter.execution.plan._compile_seconds", lambda cost: 0)

@@ -1,7 +1,5 @@
 """The examples and the manual's code run, and so does the package once built."""
 
-import ast
-import graphlib
 import re
 import shutil
 import subprocess
@@ -50,16 +48,3 @@ def test_a_wheel_built_from_the_source_archive_runs_by_itself(tmp_path):
     code = "import canter.demo; print(canter.__file__, len(canter.demo.digits()[1]))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True)
     assert output.split() == [str(tmp_path / "site/canter/__init__.py"), "1797"]
-
-
-def test_imports_run_one_way():
-    modules = {
-        ".".join(path.relative_to(ROOT / "src").with_suffix("").parts): path for path in ROOT.glob("src/**/*.py")
-    }
-    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
-    graph = {}
-    for name, path in modules.items():
-        imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        named = [(f"{node.module}.{alias.name}", node.module) for node in imports for alias in node.names]
-        graph[name] = {full if full in modules else home for full, home in named} & modules.keys()
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)

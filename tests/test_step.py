@@ -1,13 +1,11 @@
 """The user's model and optimizer run as they would in a plain loop."""
 
 import copy
-import math
 
 import pytest
-import schedulefree
 import torch
 import torch.nn.functional as F
-from support import Scale, against_plain, assert_same, classes, hook, mlp, plain_loop, sgd, trainer
+from support import Scale, against_plain, classes, hook, mean_of_model, mlp, plain_loop, sgd, trainer
 from torch import nn
 
 import canter
@@ -89,19 +87,6 @@ def test_a_forward_that_the_user_compiled_stays_compiled():
     assert len(runs) == 13
 
 
-def test_an_optimizers_own_zero_grad_is_called(compile):
-    class Counting(torch.optim.SGD):
-        cleared = 0
-
-        def zero_grad(self):
-            self.cleared += 1
-            super().zero_grad(set_to_none=False)
-
-    assert (
-        against_plain(mlp(), DATA, 8, lambda m: Counting(m.parameters(), 0.1), compile=compile).optimizer.cleared == 6
-    )
-
-
 @pytest.mark.parametrize("options", [{"clip": 0.1}, {"accumulate": 2}])
 @pytest.mark.parametrize("order", [1, -1])
 def test_complex_and_real_parameters_together(order, options):
@@ -113,57 +98,63 @@ def test_complex_and_real_parameters_together(order, options):
     against_plain(model, DATA, 4, lambda m: torch.optim.Adam(m.parameters(), 0.01), **options)
 
 
-def test_a_head_replaced_after_the_optimizer_was_built_is_an_error(compile):
-    optimizer = sgd(model := mlp())
-    model[2] = nn.Linear(8, 3)
-    with pytest.raises(ValueError, match=r"2\.weight.*add_param_group"):
-        trainer(model, optimizer=optimizer, compile=compile).fit(DATA, epochs=1, batch_size=8)
-    assert model[0].weight.equal(mlp()[0].weight)
+def tokens(model, x):
+    return canter.Loss(model(x).mean(), weight=x.numel())
 
 
-def test_an_optimizer_may_hold_a_weight_outside_the_model_and_only_part_of_the_model(compile):
-    model, heat = mlp(), nn.Parameter(torch.ones(()))
-    optimizer = torch.optim.SGD([*model[2].parameters(), heat], 0.1)
-    trainer(model, lambda o, t: F.cross_entropy(o / heat, t), optimizer, compile=compile).fit(
-        DATA, epochs=1, batch_size=8
-    )
-    assert heat != 1
+def test_accumulation_weights_by_tokens(compile):
+    model = Scale(0.0)
+    batches = [torch.tensor([[4.0]]), torch.tensor([[0.0, 0, 0]])]
+    trainer(model, canter.Objective(tokens), sgd(model, 1), accumulate=2, compile=compile).fit(batches, epochs=1)
+    assert model.w.item() == -1.0
 
 
-@pytest.mark.parametrize("nonfinite", ["raise", "skip"])
-def test_a_later_phase_that_is_not_finite_undoes_the_earlier(nonfinite, compile):
-    model = nn.ModuleDict({"a": nn.Linear(2, 1), "b": nn.Linear(2, 1)})
-    first = canter.Phase(
-        canter.Objective(lambda m, x: m["a"](x).square().mean()), torch.optim.Adam(model["a"].parameters())
-    )
-    second = canter.Phase(canter.Objective(lambda m, x: m["b"](x).mean() * math.nan), sgd(model["b"]))
-    before, fitted = (
-        copy.deepcopy(model.state_dict()),
-        canter.Trainer(model, {"a": first, "b": second}, compile=compile),
-    )
-    try:
-        assert "train/a" not in fitted.fit(torch.ones(8, 2), epochs=1, batch_size=4, nonfinite=nonfinite)
-    except canter.NonFiniteError:
-        assert nonfinite == "raise"
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not first.optimizer.state
+def test_a_short_last_group_is_a_whole_update(compile):
+    model = Scale(0.0)
+    fitted = trainer(model, mean_of_model(), sgd(model, 1), accumulate=4, compile=compile)
+    fitted.fit(torch.ones(10), epochs=1, batch_size=2)
+    assert (model.w.item(), fitted.step) == (-2.0, 2)
 
 
-def test_a_schedule_free_optimizer_is_in_eval_mode_for_validation_and_afterwards(compile, tmp_path):
-    def build(folder=None):
-        optimizer = schedulefree.AdamWScheduleFree((model := mlp()).parameters(), 0.05)
-        return trainer(model, optimizer=optimizer, run_dir=folder, compile=compile)
+def test_each_phase_has_its_own_gradients_steps_and_clipping(compile):
+    model = nn.ModuleDict({"g": Scale(0.0), "d": Scale(0.0)})
+    both = canter.Objective(lambda m, x: (100 * m["g"](x) + 100 * m["d"](x)).mean())
+    phases = {name: canter.Phase(both, torch.optim.Adam(model[name].parameters())) for name in "g"}
+    phases["d"] = canter.Phase(both, sgd(model["d"], 1), every=2)
+    fitted = canter.Trainer(model, phases, clip=0.5, progress=False, compile=compile)
+    history = fitted.fit(torch.ones(4), steps=10, batch_size=2)
+    assert phases["g"].optimizer.state[model["g"].w]["step"] == 10
+    assert model["d"].w.item() == pytest.approx(-2.5) and fitted.plan.compiled == compile
+    assert {"train/g", "train/d", "train/loss", "lr/g", "lr/d"} <= set(history)
+    assert fitted.evaluate(torch.ones(4)).keys() == {"g", "d", "loss"}
 
-    fitted, unwatched, twin = build(), build(), build()
-    history = fitted.fit(DATA, DATA, epochs=3, batch_size=8, shuffle=False)
-    unwatched.fit(DATA, epochs=3, batch_size=8, shuffle=False)
-    twin.optimizer.train(), plain_loop(twin.model, twin.optimizer, DATA, 8, 3), twin.optimizer.eval()
-    assert history["val/loss"][-1] == pytest.approx(F.cross_entropy(twin.model(DATA[0]), DATA[1]).item())
-    torch.testing.assert_close(fitted.model.state_dict(), unwatched.model.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(fitted.model.state_dict(), twin.model.state_dict())
 
-    build(tmp_path).fit(DATA, DATA, steps=4, batch_size=8, shuffle=False)
-    (resumed := build(tmp_path)).fit(DATA, DATA, epochs=3, batch_size=8, shuffle=False)
-    assert_same(resumed, fitted)
-    resumed.load_best()
-    assert resumed.evaluate(DATA)["loss"] == history.best["val/loss"]
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_low_precision_stays_near_fp32(precision, compile):
+    one, other = trainer(precision=precision, compile=compile), trainer()
+    for each in (one, other):
+        each.fit(classes(), epochs=3, batch_size=8)
+    assert one.history["train/loss"] == pytest.approx(other.history["train/loss"], abs=0.02)
+    assert one.history["train/loss"] != other.history["train/loss"]
+    assert one.predict(classes()[0]).dtype == torch.float32
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_batch_that_counts_nothing_adds_nothing(accumulate, compile):
+    def masked(model, batch):
+        x, mask = batch
+        return canter.Loss((model(x) ** 2 * mask).sum() / mask.sum(), weight=mask.sum())
+
+    full, empty = (torch.ones(2), torch.ones(2)), (torch.ones(2), torch.zeros(2))
+    results = []
+    for batches, group in (([full, empty, empty, full], accumulate), ([full, full], 1)):
+        model = Scale()
+        fitted = trainer(
+            model,
+            canter.Objective(masked),
+            torch.optim.Adam(model.parameters(), 0.1),
+            accumulate=group,
+            compile=compile,
+        )
+        results.append([*fitted.fit(batches, epochs=1)["train/loss"], model.w.item()])
+    assert results[0] == pytest.approx(results[1])

@@ -40,15 +40,6 @@ def test_a_second_fit_keeps_a_rate_set_by_hand_and_takes_new_data(compile):
     assert history.best["step"] == 5 and history["val/loss"][1] > history["val/loss"][0]
 
 
-def test_stop_ends_the_fit_with_a_record_and_the_trainer_goes_on(compile):
-    stop = hook(on_step=lambda t, e: t.step == 4 and t.stop())
-    fitted, straight = trainer(hooks=[stop], compile=compile), trainer(compile=compile)
-    assert fitted.fit(DATA, DATA, epochs=2, batch_size=4)["step"] == [4]
-    for each in (fitted, straight):
-        each.fit(DATA, DATA, epochs=2, batch_size=4)
-    assert_same(fitted, straight)
-
-
 def test_iterate_hands_the_process_back_between_records():
     model, handler = mlp(nn.Dropout()), signal.getsignal(signal.SIGINT)
     fitted, straight = trainer(model, compile=False), trainer(mlp(nn.Dropout()))
@@ -81,55 +72,11 @@ def test_nothing_outside_the_users_objects_changes(tmp_path, monkeypatch, capfd,
     assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
 
-def test_watching_changes_no_bit(compile):
-    def look(t, event):
-        torch.rand(2), np.random.rand(), t.evaluate(DATA)
-
-    def fit(val=None, profile=False, **options):
-        model = mlp(nn.Dropout(), nn.BatchNorm1d(8))
-        fitted = trainer(model, optimizer=torch.optim.Adam(model.parameters()), clip=0.5, compile=compile, **options)
-        fitted.fit(DATA, val, epochs=2, batch_size=4, profile=profile)
-        return fitted
-
-    needs = ("output", "input_grads", "output_grads")
-    watchers = [hook(on_step=look, on_epoch=look), hook(2, needs, on_grads=look)]
-    plain = fit()
-    for other in (fit(DATA, hooks=watchers), profiled := fit(profile=True)):
-        torch.testing.assert_close(other.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
-    parts = [profiled.history[f"time/{part}"][-1] for part in ("data", "forward", "backward", "update")]
-    assert min(parts) > 0 and sum(parts) <= profiled.history["time/train"][-1]
-    assert {"time/per_sample", "time/data"} <= set(plain.history)
-
-
 def test_the_seed_decides_the_run():
     results = [
         trainer(mlp(nn.Dropout()), seed=seed).fit(DATA, epochs=1, batch_size=4)["train/loss"] for seed in (1, 1, 2)
     ]
     assert results[0] == results[1] != results[2]
-
-
-def test_the_optimizer_works_on_without_canter(compile):
-    fitted = against_plain(mlp(), DATA, 6, lambda m: torch.optim.Adam(m.parameters()), compile=compile)
-    fresh = torch.optim.Adam(fitted.model.parameters())
-    assert fitted.optimizer.state_dict()["param_groups"] == fresh.state_dict()["param_groups"]
-    F.cross_entropy(fitted.model(DATA[0]), DATA[1]).backward()
-    fitted.optimizer.step()
-    assert all(state["step"] == 9 for state in fitted.optimizer.state.values())
-
-
-def test_lbfgs_equals_the_plain_closure():
-    model, (x, y) = mlp().double(), classes(dtype=torch.float64)
-    twin = copy.deepcopy(model)
-    ours, theirs = (torch.optim.LBFGS(m.parameters(), max_iter=4, line_search_fn="strong_wolfe") for m in (model, twin))
-    trainer(model, optimizer=ours, accumulate=2).fit((x, y), epochs=2, batch_size=12)
-
-    def closure():
-        theirs.zero_grad()
-        (loss := F.cross_entropy(twin(x), y)).backward()
-        return loss
-
-    theirs.step(closure), theirs.step(closure)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_sparse_gradients_train():
@@ -158,17 +105,6 @@ def test_inputs_are_spread_into_the_model(compile):
     named = {"b": x.flip(0), "a": x}
     assert fitted.evaluate((named, y)) == fitted.evaluate((x, x.flip(0), y))
     torch.testing.assert_close(fitted.predict(named, 5), model(x, x.flip(0)))
-
-
-def test_predict_keeps_order_structure_and_ragged_rows():
-    class Both(Scale):
-        def forward(self, x):
-            return {"twice": 2 * x, "total": x.sum(1).squeeze()}
-
-    x = torch.arange(10.0).view(5, 2)
-    torch.testing.assert_close(canter.Trainer(Both()).predict(x, 2), {"twice": 2 * x, "total": x.sum(1)})
-    rows = canter.Trainer(Scale()).predict([torch.ones(2, 3), torch.ones(1, 4)])
-    assert [row.shape for row in rows] == [(3,), (3,), (4,)]
 
 
 def test_fit_runs_in_a_thread_and_under_no_grad():
@@ -239,77 +175,6 @@ def test_importing_is_light():
     heavy = "{'torch._dynamo', 'matplotlib', 'rich', 'typer', 'pandas', 'filelock'}"
     code = f"import sys, torch, canter; canter.Trainer; print({heavy} & set(sys.modules), torch.cuda.is_initialized())"
     assert python("-c", code).stdout.strip() == "set() False"
-
-
-def test_modes_change_through_a_modules_own_train():
-    class Merging(nn.Linear):
-        merged = False
-
-        def train(self, mode=True):
-            self.merged = not mode
-            return super().train(mode)
-
-    class Frozen(nn.Sequential):
-        def train(self, mode=True):
-            super().train(mode)[2].eval()
-            return self
-
-    model, seen = Frozen(*mlp(Merging(8, 8), nn.BatchNorm1d(8))).eval(), []
-    trainer(model, hooks=[hook(on_step=lambda t, e: seen.append(model[1].merged))]).fit(
-        DATA, DATA, epochs=2, batch_size=12
-    )
-    assert seen == [False] * 4 and model[1].merged and not model[2].num_batches_tracked
-
-
-def test_a_criterion_module_is_evaluated_in_eval_mode():
-    class Noisy(nn.Dropout):
-        def forward(self, output, target):
-            return F.cross_entropy(super().forward(output), target)
-
-    assert trainer(loss=Noisy()).evaluate(DATA) == pytest.approx(trainer().evaluate(DATA))
-
-
-def test_a_rate_set_by_hand_is_where_a_schedule_goes_on_from():
-    rates = []
-    fitted = trainer(schedule=canter.schedules.OneCycle(), hooks=[hook(on_step=lambda t, e: rates.append(e.lr))])
-    fitted.fit(DATA, epochs=2, batch_size=4)
-    fitted.optimizer.param_groups[0]["lr"] = 1e-3
-    fitted.fit(DATA, epochs=4, batch_size=4)
-    assert rates[12] == 1e-3 == max(rates[12:])
-
-
-def test_an_optimizer_that_wants_a_closure_without_saying_so(compile):
-    class Sharp(torch.optim.Optimizer):
-        def __init__(self, params):
-            super().__init__(params, {"lr": 0.1})
-
-        @torch.no_grad()
-        def step(self, closure=None):
-            (w,) = self.param_groups[0]["params"]
-            away = w.grad.sign()
-            w += away
-            closure()
-            w -= away + 0.1 * w.grad
-
-    model = Scale(2.0)
-    trainer(model, F.mse_loss, Sharp(model.parameters()), compile=compile).fit(
-        [(torch.ones(1), torch.zeros(1))], epochs=1
-    )
-    assert model.w.item() == pytest.approx(2 - 0.1 * 6)
-
-
-def test_predict_keeps_a_list_with_an_item_for_each_row():
-    class Detector(nn.Module):
-        def forward(self, x):
-            return [{"boxes": row.expand(3, -1)} for row in x]
-
-    torch.testing.assert_close(canter.Trainer(Detector()).predict(DATA[0], 2), Detector()(DATA[0]))
-
-
-def test_a_hook_may_evaluate_after_an_evaluation():
-    seen = []
-    trainer(hooks=[hook(on_eval=lambda t, e: seen.append(t.evaluate(DATA)))]).fit(DATA, DATA, epochs=2, batch_size=8)
-    assert len(seen) == 2
 
 
 def test_a_lazy_model_can_be_averaged():

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from canter import hooks, metrics, optim, schedules
+    from canter.core.errors import CompileError, NonFiniteError, PeerError, RunError
     from canter.data.options import Batches, Precut, standardize
-    from canter.errors import CompileError, NonFiniteError, PeerError, RunError
-    from canter.history import History
+    from canter.history.records import History
     from canter.hooks.base import Event, Hook
     from canter.losses.criterion import per_row, summed
     from canter.losses.objective import Loss, Objective, Phase
@@ -27,8 +27,8 @@ __all__ = [
 _HOMES = {
     "losses.criterion": ["per_row", "summed"],
     "data.options": ["Batches", "Precut", "standardize"],
-    "errors": ["CompileError", "NonFiniteError", "PeerError", "RunError"],
-    "history": ["History"],
+    "core.errors": ["CompileError", "NonFiniteError", "PeerError", "RunError"],
+    "history.records": ["History"],
     "hooks.base": ["Event", "Hook"],
     "lr_finder": ["find_lr"],
     "losses.objective": ["Loss", "Objective", "Phase"],

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from canter.display import printable
-from canter.errors import RunError
+from canter.core.errors import RunError
+from canter.history.wording import printable
 from canter.runs import reader
 
 app = typer.Typer(

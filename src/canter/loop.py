@@ -1,119 +1,291 @@
-"""The loop. Eager, compiled and distributed runs all go through `run`."""
+"""The training loop. Eager, compiled and distributed runs all go through `run`.
+
+    on_start
+    each step:      `step.train_step`: forward, backward, on_grads, clip, update
+                    per-step schedules, each hook's `follow`, on_step
+    when it is due: validation (on_eval_batch), a record in the history, the best weights
+                    schedules that watch a figure, per-epoch schedules
+                    on_eval, on_record, on_epoch
+                    a save
+    at the end:     a last validation and record if steps have run since the one before, a save, on_end
+
+Validation is due every `validate_every` steps, or else at the end of each epoch. What one step does is in `step.py`.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import torch
+
+from canter.core import seeds
+from canter.core.progress import Progress
+from canter.core.signals import StopRequest
+from canter.core.stopwatch import Stopwatch
 from canter.data.source import Source
-from canter.display import Display
-from canter.hooks.base import Hooks
-from canter.interrupts import Halt
-from canter.progress import Progress
-from canter.records import Record, Recorder
-from canter.runs.saver import Saver
-from canter.stepper import Stepper
+from canter.display.base import Display
+from canter.execution.executor import BoundPhase
+from canter.execution.runner import Runner
+from canter.history.records import Figures, Record
+from canter.hooks.base import Hook, Hooks
+from canter.losses.objective import rate_name
+from canter.optim.stepping import learning_rates
+from canter.runs.checkpointer import Checkpointer
+from canter.state.recording import Recorder
+from canter.state.train_state import TrainState
+from canter.step import StepConfig, StepRequest, Totals
 
-_BREATH = 0.1  # seconds of steps between looks at the clock. How steps are grouped never changes a result
+_STRETCH = 0.1  # seconds of steps between looks at the screen and the clock. How steps are grouped changes no result
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fit:
     """One call of `fit`: its limits, and the parts that the loop drives."""
 
-    epochs: int | None
+    epochs: int | None  # totals for the whole run, not for this call
     steps: int | None
     validate_every: int | None
-    progress: Progress
-    source: Source
-    stepper: Stepper
+    profile: bool
+    config: StepConfig
+    state: TrainState
+    progress: Progress  # the counts of steps and epochs
+    phases: list[BoundPhase]  # a loss with its optimizer and schedule. Most trainers have one; a GAN has two
+    source: Source  # the training batches
+    runner: Runner  # runs `step.train_step`, eagerly or compiled
+    validate: Callable[[], Figures | None] | None  # None without validation data
     recorder: Recorder
     hooks: Hooks
-    saver: Saver
+    checkpointer: Checkpointer  # does nothing without a `run_dir`
     display: Display
-    halt: Halt
-    agree: Callable[..., list[int]]  # the greatest of each number over all processes
+    stop: StopRequest  # set by `trainer.stop()` or by a signal
 
     @property
     def finished(self) -> bool:
-        totals = ((self.epochs, self.progress.epoch), (self.steps, self.progress.step))
-        return any(total is not None and done >= total for total, done in totals)
+        return totals_reached(self.progress, self.epochs, self.steps)
 
 
-def run(fit: Fit) -> Iterator[Record]:
-    """Train up to the totals, yielding each record."""
-    progress, halt = fit.progress, fit.halt
-    pace = 1
+def totals_reached(progress: Progress, epochs: int | None, steps: int | None) -> bool:
+    return (epochs is not None and progress.epoch >= epochs) or (steps is not None and progress.step >= steps)
+
+
+def run(fit: Fit, start: dict[str, Any]) -> Iterator[Record]:
+    """Train up to the totals, yielding each record. `start` is what `on_start` is told."""
+    progress, checkpointer = fit.progress, fit.checkpointer
+    seed_hooks(fit)
+    fit.hooks.call("on_start", **start)
+    checkpointer.after_start()
+    if progress.record_pending and fit.recorder.latest:  # the run was killed while the caller of `iterate` had it
+        yield fit.recorder.latest
+
+    stretch = 1
     while True:
-        if progress.owed:
-            epoch_over = fit.source.over
-            record = settle(fit)
-            if not progress.owed:
-                fit.saver.after(record, epoch_over)
-                if record is not None:
-                    yield record
+        # This comes first because a resumed run may have stopped between a step and the validation due after it.
+        if progress.events_pending:
+            yield from after_steps(fit)
 
-        steps = min(pace, steps_until_due(fit))
-        signal, stopped, overdue, steps = fit.agree(halt.signal, halt.stopped, fit.saver.overdue(), -steps)
+        # All processes must take the same turn, so each follows the one that has most reason to stop or to save.
+        steps = min(stretch, steps_until_due(fit))
+        wishes = fit.stop.signal, fit.stop.stopped, checkpointer.is_overdue(), -steps
+        signal, stopped, overdue, negated_steps = fit.config.world.greatest(*wishes)
         if signal:
-            fit.saver.save(leaving=True)
-            halt.leave(signal)
+            checkpointer.save(leaving=True)
+            fit.stop.leave(signal)  # raises KeyboardInterrupt or SystemExit, so on_end is not called
         if stopped or fit.finished:
             break
-        if overdue:
-            fit.saver.save()
+        if overdue:  # no save for `Run.minutes`
+            checkpointer.save()
 
-        began, before = time.perf_counter(), progress.step
-        fit.stepper.run(fit.source, -steps)
-        progress.owed = True
-        pace = max(1, min(4 * pace, int((progress.step - before) * _BREATH / (time.perf_counter() - began))))
+        began, first_step = time.perf_counter(), progress.step
+        run_steps(fit, -negated_steps)
+        steps_per_second = (progress.step - first_step) / (time.perf_counter() - began)
+        stretch = max(1, min(4 * stretch, int(steps_per_second * _STRETCH)))
         fit.display.update()
 
-    # The end of a fit always has a record. One that falls between validations is withdrawn if the run resumes.
-    closing = fit.recorder.measure(closing=True) if fit.recorder.behind else None
-    if closing is not None:
-        fit.recorder.announce(closing)
-    progress.unseen = fit.saver.yields and closing is not None
-    fit.saver.save()
-    if signal := fit.agree(halt.signal)[0]:
-        halt.leave(signal)
-    if closing is not None:
-        yield closing
-        fit.saver.save()
-    fit.hooks.call("on_end", record=fit.recorder.latest)
+    yield from finish(fit)
 
 
 def steps_until_due(fit: Fit) -> int:
-    """How many steps can run before the loop has something else to do."""
+    """How many steps can run before a validation, a save, a hook or the end is due."""
     step = fit.progress.step
-    waits = [every - step % every for every in (fit.validate_every, fit.saver.every) if every]
-    waits += [fit.hooks.steps_until_due(step) or 2**62, 2**62 if fit.steps is None else fit.steps - step]
+    waits = [every - step % every for every in (fit.validate_every, fit.checkpointer.every) if every]
+    waits.append(fit.hooks.steps_until_due(step))
+    if fit.steps is not None:
+        waits.append(fit.steps - step)
     return min(waits)
 
 
-def settle(fit: Fit) -> Record | None:
-    """Do what is due after a step: validation and its record, then the end of the epoch."""
-    progress, source = fit.progress, fit.source
-    epoch_over, record = source.over, None
-    due = progress.window.steps and progress.step % fit.validate_every == 0 if fit.validate_every else epoch_over
-    if due and fit.recorder.behind:
-        record = fit.recorder.measure(epoch_over=epoch_over)
-        if record is None:  # a signal cut the validation short: it stays owed, and the resumed run does it
-            return None
+def run_steps(fit: Fit, count: int) -> None:
+    """Up to `count` steps: fewer if the epoch ends, or a stop is asked for."""
+    progress, source, hooks = fit.progress, fit.source, fit.hooks
+    began, last_step = time.perf_counter(), progress.step + count
+    alone = fit.config.world.size == 1  # several processes may stop only together, which `run` sees to
+    after_step = prepare_after_step(fit)
+    fit.state.take_up_changes(new_epoch=source.position == 0)
+    source.expect(count * fit.config.accumulate)
+    note_rates(fit)
+    try:
+        while progress.step < last_step and not source.over and not (alone and fit.stop.asked):
+            until_hook = hooks.steps_until_due(progress.step)
+            request = step_request(fit, hooks_are_due=until_hook == 1)
+
+            # Compiled steps can run back to back, as a "burst", as long as no hook has to come between them.
+            most = 1 if until_hook == 1 or request.needs else min(last_step - progress.step, until_hook - 1)
+            output = fit.runner.burst(source, request, most, after_step)
+            if output is None:
+                micro_batches = take_micro_batches(fit)
+                output = fit.runner.step(micro_batches, request) if micro_batches else None
+                if output is None:  # the data has ended, or the step was not finite and was skipped
+                    continue
+                after_step(output.totals.rows)
+
+            if until_hook == 1:
+                progress.set_events_pending(True)  # a hook may save the run
+                call_step_hooks(fit, "on_step", hooks.due("on_step", progress.step), output.totals, output.for_hooks)
+    finally:
+        progress.spend("train", time.perf_counter() - began)
+    fit.runner.failures.wait_now_and_then()
+    progress.set_events_pending(True)
+
+
+def prepare_after_step(fit: Fit) -> Callable[[int], bool]:
+    """What follows every update, inside a burst too. It may run 100,000 times a second, so it is looked up once."""
+    progress, stop = fit.progress, fit.stop
+    scheduled = [phase for phase in fit.phases if phase.schedule.each_step]
+    followers = [hook.follow for hook in fit.hooks.by_call["follow"]]
+
+    def after_step(rows: int) -> bool:
+        """Returns whether to go on."""
+        progress.finish_step(rows)
+        if scheduled:
+            note_rates(fit)
+            for phase in scheduled:
+                if progress.step % phase.every == 0:
+                    phase.schedule.after_step(progress)
+        for follow in followers:
+            follow()
+        return not stop.asked
+
+    return after_step
+
+
+def step_request(fit: Fit, hooks_are_due: bool) -> StepRequest:
+    needs, on_grads, next_step = fit.state.sums.needs, None, fit.progress.step + 1
+    if hooks_are_due:
+        needs = needs | fit.hooks.needs(next_step)
+        if due := fit.hooks.due("on_grads", next_step):
+            on_grads = partial(call_on_grads, fit, due)
+    stopwatch = Stopwatch(fit.progress, fit.config.device) if fit.profile else None
+    return StepRequest(fit.state.scaler.scale, needs, on_grads, stopwatch, fit.source.spare)
+
+
+def take_micro_batches(fit: Fit) -> list[Any]:
+    began = time.perf_counter()
+    try:
+        micro_batches = fit.source.take(fit.config.accumulate)
+    except Exception as error:
+        if fit.config.world.size == 1 and fit.stop.explains(error):  # the signal has ended the loader's workers too
+            return []
+        raise
+    fit.progress.spend("data", time.perf_counter() - began)
+    return micro_batches
+
+
+def after_steps(fit: Fit) -> Iterator[Record]:
+    """Whatever is due now: validation and its record, the end of the epoch, their hooks, and a save."""
+    progress, epoch_over, record = fit.progress, fit.source.over, None
+    if fit.validate_every:
+        validation_is_due = progress.interval.steps > 0 and progress.step % fit.validate_every == 0
+    else:
+        validation_is_due = epoch_over
+    if validation_is_due and progress.needs_record:
+        record = validate_and_record(fit, epoch_over, closing=False)
+        if record is None:  # a signal cut the validation short. It stays pending, and the resumed run does it
+            return
+
     if epoch_over:
-        progress.epoch += 1
-        source.start(progress.epoch)
-    for part in fit.stepper.parts:
+        progress.finish_epoch()
+        fit.source.start(progress.epoch)
+    for phase in fit.phases:
         if record is not None:
-            part.schedule.after_record(record)
+            phase.schedule.after_record(record)
         if epoch_over:
-            part.schedule.after_epoch(progress)
-    progress.owed = False
+            phase.schedule.after_epoch(progress)
+    progress.set_events_pending(False)
 
     if record is not None or epoch_over:
-        fit.stepper.look()
-        fit.stepper.seed_hooks()
+        fit.runner.failures.wait()
+        seed_hooks(fit)
     if record is not None:
-        fit.recorder.announce(record)
+        announce(fit, record)
     if epoch_over:
         fit.hooks.call("on_epoch", record=fit.recorder.latest)
-    return record
+
+    # Every `Run.every` steps; and after a record or an epoch, as long as saves take only a small share of the time.
+    fit.checkpointer.save_if_due(has_record=record is not None, epoch_over=epoch_over)
+    if record is not None:
+        yield record
+
+
+def finish(fit: Fit) -> Iterator[Record]:
+    """A fit that ends between two validations gets a "closing" record, so that its last steps are reported too."""
+    closing = validate_and_record(fit, epoch_over=False, closing=True) if fit.progress.needs_record else None
+    if closing is not None:
+        announce(fit, closing)
+    fit.checkpointer.save_at_end(has_record=closing is not None)
+    (signal,) = fit.config.world.greatest(fit.stop.signal)
+    if signal:
+        fit.stop.leave(signal)
+    if closing is not None:
+        yield closing
+        fit.checkpointer.save()  # the caller of `iterate` may have changed anything
+    fit.hooks.call("on_end", record=fit.recorder.latest)
+
+
+def validate_and_record(fit: Fit, epoch_over: bool, closing: bool) -> Record | None:
+    """Without validation data there is still a record, of the training figures. None if a signal came on the way."""
+    fit.runner.failures.wait()
+    began, validation = time.perf_counter(), None
+    with fit.recorder.validating(closing):  # inside each hook's `validating()`
+        if fit.validate is not None:
+            fit.display.status("validating")
+            validation = fit.validate()  # calls on_eval_batch after each batch
+            fit.display.status("")
+            if validation is None:
+                return None
+        return fit.recorder.add_record(validation, began, epoch_over, closing)  # and keeps the weights if they are best
+
+
+def announce(fit: Fit, record: Record) -> None:
+    fit.display.record(record, best=record is fit.state.best.record)
+    if fit.recorder.validation is not None:
+        fit.hooks.call("on_eval", figures=fit.recorder.validation, record=record)
+    fit.hooks.call("on_record", record=record, closing=fit.progress.has_closing_record)
+
+
+def call_on_grads(fit: Fit, hooks: list[Hook], phase: str, totals: Totals, for_hooks: dict[str, Any]) -> None:
+    """`step.train_step` calls this between backward and clipping."""
+    note_rates(fit)
+    fields = {"step": fit.progress.step + 1, "grads": fit.state.named_gradients(phase), "phase": phase}
+    with torch.no_grad():
+        call_step_hooks(fit, "on_grads", hooks, totals, for_hooks | fields)
+
+
+def call_step_hooks(fit: Fit, call: str, hooks: list[Hook], totals: Totals, fields: dict[str, Any]) -> None:
+    rates = fit.progress.rates
+    seed_hooks(fit)
+    fit.hooks.call(call, hooks, loss=totals.mean, lr=next(iter(rates.values()), None), rates=rates, **fields)
+
+
+def note_rates(fit: Fit) -> None:
+    """Records and hooks report the rates that a step used, not those that a schedule has set since."""
+    rates: dict[str, float] = {}
+    for phase in fit.phases:
+        rates |= learning_rates(phase.optimizer, rate_name(phase.name))
+    fit.progress.note_rates(rates)
+
+
+def seed_hooks(fit: Fit) -> None:
+    """Hooks draw from a stream of their own, so what they draw is repeatable and changes no step."""
+    seeds.seed_all(fit.runner.seeds.for_hooks(fit.progress.attempts), fit.config.device)

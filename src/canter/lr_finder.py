@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from canter import loading, state
-from canter.errors import NonFiniteError, check_counts
+from canter.core.errors import NonFiniteError, check_counts
 from canter.hooks.base import Event, Hook
+from canter.optim.state import OptimizerState, parameters
+from canter.runs import loading
 from canter.schedules import Table
+from canter.state.modules import ModuleState
 from canter.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ class Sweep:
         return min(zip(self.losses[skipped:], self.rates[skipped:]))[1] / 10
 
     def plot(self) -> "Figure":
-        from canter.curves import new_figure
+        from canter.history.curves import new_figure
 
         figure, (axes,) = new_figure(1)
         axes.plot(self.rates, self.losses)
@@ -60,19 +62,19 @@ def find_lr(
         raise ValueError(f"The rates must satisfy 0 < low < high, but low={low!r} and high={high!r}.")
     if trainer.optimizer is None:
         raise ValueError("find_lr needs a trainer with one optimizer.")
-    rig, watch = trainer._rig, _Watch()
-    (scorer,) = rig.scorers.values()
-    loading.refuse_gone_weights(rig)
-    rig.join_processes()
-    parts = [state.ModuleState(module) for module in (trainer.model, *rig.others.values())]
-    parts.append(state.OptimizerState(trainer.optimizer, trainer.model))  # type: ignore[arg-type]
-    before = copy.deepcopy([part.state_dict() for part in parts])
-    grads = [(p, p.grad) for p in state.parameters(trainer.optimizer)]
+    parts, watch = trainer._parts, _Watch()
+    loss_fn, config = parts.phases[0].loss_fn, parts.config
+    loading.refuse_gone_weights(parts.script)
+    parts.join_processes()
+    states: list[Any] = [ModuleState(module) for module in (trainer.model, *parts.other_modules.values())]
+    states.append(OptimizerState(trainer.optimizer, trainer.model))
+    before = copy.deepcopy([part.state_dict() for part in states])
+    grads = [(p, p.grad) for p in parameters(trainer.optimizer)]
     rates = Table({step + 1: low * (high / low) ** (step / (steps - 1)) for step in range(steps)})
     trial = Trainer(
-        trainer.model, scorer.loss, trainer.optimizer, schedule=rates, hooks=[watch], preprocess=scorer.preprocess,
-        accumulate=rig.recipe.accumulate, clip=rig.recipe.clip, seed=rig.seed, device=trainer.device,
-        precision=trainer.settings["precision"], compile=False, shard=rig.recipe.sharded, progress=False,
+        trainer.model, loss_fn.loss, trainer.optimizer, schedule=rates, hooks=[watch], preprocess=loss_fn.preprocess,
+        accumulate=config.accumulate, clip=config.clip, seed=parts.seed, device=trainer.device,
+        precision=trainer.settings["precision"], compile=False, shard=config.sharded, progress=False,
     )  # fmt: skip
     try:
         trial.fit(data, steps=steps, batch_size=batch_size)
@@ -80,7 +82,7 @@ def find_lr(
         if not watch.sweep.rates:
             raise
     finally:
-        for part, saved in zip(parts, before):
+        for part, saved in zip(states, before):
             part.load_state_dict(saved)
         for p, grad in grads:
             p.grad = grad

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from canter.errors import check_choice, check_counts
-from canter.progress import Progress
+from canter.core.errors import check_choice, check_counts
+from canter.core.progress import Progress
+from canter.private.eager import note_stepped
 
 __all__ = ["InverseTime", "OneCycle", "Table", "WarmupCosine", "WarmupLinear", "per_epoch", "per_step"]
 
@@ -204,7 +205,7 @@ class _OwnSchedule(Schedule):
         return {"bases": self.bases, "written": self.written, "factor": self.factor}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.bases, self.written, self.factor = state["bases"], state["written"], state["factor"]
         self._leave_note()
 
 
@@ -217,7 +218,7 @@ class _TorchSchedule(Schedule):
 
     def _step(self, when: str, times: int = 1) -> None:
         if when == self.when:
-            self.scheduler.optimizer._opt_called = True  # a compiled update never calls step(), and torch would warn
+            note_stepped(self.scheduler.optimizer)
             for _ in range(times):
                 self.scheduler.step()
 

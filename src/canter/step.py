@@ -1,244 +1,279 @@
-"""One step: forward and backward on each micro-batch, then clip, check and update.
+"""One training step: what happens to the model, in order.
 
-The three functions at the top are the step's maths. `Learner` runs them eagerly. `canter.compiled` captures
-the very same functions into a graph, so they take tensors or plain numbers alike and never branch on a value.
+`train_step` is the only statement of the step. The eager executor calls it on real tensors. The graph executor traces
+this same function, compiles the trace, and runs that from then on. So the code here takes numbers and tensors alike,
+and never branches on a value that the model computed: it says `a & b` and `only_if(...)` where you would write `if`.
+
+This file is the maths alone. A faster way to run some operation, such as a convolution, is called a rewrite. It is a
+file in `kernels/` with an entry in `kernels/registry.py`, and needs no change here.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from canter import batches, nested, optimizers, seeds, state
-from canter.batches import Share
-from canter.compiled import private
-from canter.distributed.reducer import Reducer
-from canter.losses.objective import Outcome, Scorer
-from canter.metrics import tally
-from canter.metrics.tally import Sums
-from canter.recipe import Recipe, Turn
-from canter.rewrites.eager import FastProducts
+from canter.core.batches import MicroBatch
+from canter.core.stopwatch import Stopwatch
+from canter.distributed.world import World
+from canter.hooks import needs
+from canter.losses.function import LossOutput
+from canter.metrics.sums import Sums, add_sums, as_double, count_of, only_if, total_of
+from canter.optim import gradients
 
 
-@dataclass
-class Pass:
-    """What forward and backward leave, besides gradients."""
+def train_step(
+    model: "ModelOps",
+    optimizer: "OptimizerOps",
+    config: "StepConfig",
+    request: "StepRequest",
+    micro_batches: Sequence[MicroBatch | None],
+    backward: "Callable[..., MicroBatchOutput] | None" = None,
+    update: "Callable[..., Verdict] | None" = None,
+) -> "StepOutput":
+    """One update, from `accumulate` micro-batches on each process.
 
-    sums: Sums = field(default_factory=dict)
-    summed: bool = False
-    seen: dict[str, Any] = field(default_factory=dict)  # what hooks and outside metrics asked to see
-    kind: str | None = None  # what the loss showed the output to be
+    `backward` and `update` are the two halves below. The graph executor passes compiled copies of them when the step
+    cannot be one graph, because Python must run in between.
+    """
+    backward, update = backward or forward_and_backward, update or clip_and_update
+
+    # 1. Add up the gradients of this process's micro-batches.
+    optimizer.zero_grad()
+    parts, sums, rows, summed = [], Sums(), 0, False
+    for number, micro_batch in enumerate(micro_batches, start=1):
+        if micro_batch is None:  # the batch has fewer rows than there are processes
+            model.sit_out(request)
+            continue
+        part = backward(model, config, request, micro_batch, number == len(micro_batches))
+        request.lap("backward")
+        parts.append(part)
+        rows, summed = rows + micro_batch.rows, summed or part.summed
+        # A micro-batch whose labels are all ignored has a loss of 0/0, which must not reach the sums.
+        sums = add_sums(sums, only_if(config.number(count_of(part.sums, model.name)) != 0, part.sums))
+
+    # 2. Add up the gradients and the totals of all processes.
+    total, count = config.number(total_of(sums, model.name)), config.number(count_of(sums, model.name))
+    totals = optimizer.all_reduce(Totals(total, count, rows, summed))
+
+    # 3. Divide out the counts and fp16's loss scale. `.grad` is then the gradient of the loss over the whole step.
+    divisor = unscale(optimizer, config, request, totals)
+    for_hooks = needs.join_needs([part.for_hooks for part in parts], request.needs, divisor)
+
+    # 4. The `on_grads` hooks see the gradients before clipping, and may change them.
+    if request.on_grads is not None:
+        request.on_grads(model.name, totals, for_hooks)
+
+    # 5. Clip, check that all is finite, and update.
+    verdict = update(optimizer, config, request, totals)
+
+    # 6. Only a step that was applied counts towards the reported loss and metrics.
+    model.add_to_sums(only_if(verdict.applied, sums))
+    request.lap("update")
+    return StepOutput(totals, verdict.succeeded, for_hooks, parts)
 
 
-def differentiate(
-    score: Callable[[Any], tuple[Outcome, Sums]], batch: Any, turn: Turn, scale: Any, params: list[Tensor] | None
-) -> Pass:
-    """Add one batch's gradients to `.grad`. In a step of several batches, a mean's are weighted by its count."""
-    outcome, sums = score(batch)
-    loss, outputs = outcome.loss, nested.tensors(outcome.output) if "output_grads" in turn.needs else []
-    if not loss.requires_grad:
+def forward_and_backward(
+    model: "ModelOps", config: "StepConfig", request: "StepRequest", micro_batch: MicroBatch, is_last: bool
+) -> "MicroBatchOutput":
+    """Add one micro-batch's gradients to `.grad`."""
+    micro_batch = needs.track_inputs(micro_batch, request.needs)
+    result = model.forward(micro_batch)
+    if not result.loss.requires_grad:
         raise ValueError("The loss does not depend on a trainable parameter. Is all frozen, or the loss detached?")
-    for output in outputs:
-        if output.requires_grad:
-            output.retain_grad()
-    if turn.weighted and not outcome.summed:
-        scale = scale * outcome.weight
-    loss.backward(turn.first_gradient(loss, scale), inputs=params)
-    seen = {"batch": batch, "output": outcome.output, "target": outcome.target}
-    if "output_grads" in turn.needs:
-        seen["output_grads"] = nested.on_tensors(_gradient, outcome.output)
-    if "input_grads" in turn.needs:
-        inputs = batch[:-1] if batches.has_target(batch) else batch
-        grads = nested.on_tensors(_gradient, inputs)
-        seen["input_grads"] = grads[0] if isinstance(grads, (tuple, list)) and len(grads) == 1 else grads
-    seen = {need: nested.handed_out(seen[need]) for need in sorted(turn.needs)}
-    return Pass(sums, outcome.summed, seen, outcome.facts.output)
+    needs.track_output(result.output, request.needs)
+
+    # Micro-batches may differ in size. So each mean becomes a sum here, and `unscale` divides by the whole count.
+    weight = request.loss_scale
+    if config.combines_micro_batches and not result.summed:
+        weight = weight * result.count
+    model.backward(micro_batch, result.loss, first_gradient(result.loss, weight, request), is_last)
+
+    for_hooks = needs.take_needs(micro_batch.batch, result.output, result.target, request.needs)
+    return MicroBatchOutput(model.measure(result), result.summed, for_hooks, result.facts.output)
 
 
-def _gradient(tensor: Tensor) -> Tensor | None:
-    if not tensor.requires_grad:
+def first_gradient(loss: Tensor, weight: Any, request: "StepRequest") -> Tensor:
+    """Backward from this is the same as `(loss * weight).backward()`."""
+    one = torch.ones_like(loss) if request.stopwatch is None else request.stopwatch.end_forward(loss)
+    if isinstance(weight, Tensor):
+        return (one * weight.detach()).to(loss.dtype)
+    return one if weight == 1 else one * weight
+
+
+def unscale(optimizer: "OptimizerOps", config: "StepConfig", request: "StepRequest", totals: "Totals") -> Any:
+    """Undo the weights of `forward_and_backward`. Returns what the gradients were divided by, or None."""
+    if not config.combines_micro_batches and not config.scales_loss:
         return None
-    return torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    divisor = request.loss_scale
+    if config.combines_micro_batches and not totals.summed:
+        divisor = divisor * totals.count_or_one
+    # FSDP has averaged the gradients over the processes, where their sum is wanted.
+    averaged_over = config.world.size if config.sharded else 1
+    gradients.multiply(optimizer.grads(), averaged_over / divisor)
+    return divisor
 
 
-def clip(grads: list[Tensor], limit: float | None, checksum: Callable[[list[Tensor]], Any]) -> Any:
-    """Scale the gradients down to a joint norm of `limit`. The number returned is finite only if they all were."""
-    if limit is None or not grads:
-        return checksum(grads)
-    norm = optimizers.joint_norm(grads)
-    optimizers.multiply(grads, (limit / (norm + 1e-6)).clamp(max=1))
+def clip_and_update(
+    optimizer: "OptimizerOps", config: "StepConfig", request: "StepRequest", totals: "Totals"
+) -> "Verdict":
+    """The weights change only if the loss and every gradient are finite."""
+    size = clip(optimizer, config)
+    is_finite = abs(totals.total + config.number(size)) < math.inf
+    is_empty = totals.count == 0  # such a step is no failure, but has nothing to apply
+    succeeded = optimizer.unless_failed_before(is_finite | is_empty)
+    applied = succeeded & (totals.count > 0)
+    optimizer.step(applied, request, totals)
+    return Verdict(applied, succeeded)
+
+
+def clip(optimizer: "OptimizerOps", config: "StepConfig") -> Any:
+    """Scale the gradients down to a joint norm of `clip`. Returns a number that is finite only if they all were."""
+    grads = optimizer.grads()
+    if config.clip is None or not grads:
+        return optimizer.checksum(grads)
+    norm = gradients.joint_norm(grads)
+    gradients.multiply(grads, (config.clip / (norm + 1e-6)).clamp(max=1))
     return norm
 
 
-def admit(check: Any, count: Any, lost: Any) -> tuple[Any, Any]:
-    """Whether to apply an update, and the number of updates `lost` since one was not finite.
-
-    A batch that counts nothing adds nothing. After a non-finite step nothing more is applied, so a GPU
-    can run on until the host next looks, and the host can still tell which step it was.
-    """
-    sound = ((abs(check) < math.inf) | (count == 0)) & (lost == 0)
-    return sound & (count > 0), lost + 1 - sound * 1
+# What the step asks of an executor. `execution/eager.py` has the plain PyTorch behind each method.
 
 
-def only_if(condition: Any, sums: Sums) -> Sums:
-    if isinstance(condition, Tensor):
-        return {key: torch.where(condition, value, 0) for key, value in sums.items()}
-    return sums if condition else {}
+class ModelOps(Protocol):
+    name: str  # of the phase: "loss", unless the trainer has several losses
+
+    def forward(self, micro_batch: MicroBatch) -> LossOutput:
+        """`preprocess`, the model and the loss, under autocast."""
+
+    def backward(self, micro_batch: MicroBatch, loss: Tensor, gradient: Tensor, is_last: bool) -> None:
+        """`loss.backward(gradient)`. During the last one, finished gradients start on their way to other processes."""
+
+    def measure(self, result: LossOutput) -> Sums:
+        """The totals and counts of the loss and the metrics."""
+
+    def add_to_sums(self, sums: Sums) -> None:
+        """Add to the running sums from which the next record is made."""
+
+    def sit_out(self, request: "StepRequest") -> None:
+        """Take part in a sharded model's exchanges, with no rows of one's own."""
 
 
-@dataclass
-class Result:
-    """One update, over all its batches on all processes."""
+class OptimizerOps(Protocol):
+    def zero_grad(self) -> None: ...
+
+    def grads(self) -> list[Tensor]: ...
+
+    def all_reduce(self, totals: "Totals") -> "Totals":
+        """Sum `.grad` and the totals over the processes."""
+
+    def checksum(self, grads: list[Tensor]) -> Any:
+        """A number that is finite only if all the gradients are."""
+
+    def unless_failed_before(self, succeeded: Any) -> Any:
+        """Where steps run on before Python looks at them, one that fails makes all after it fail too."""
+
+    def step(self, applied: Any, request: "StepRequest", totals: "Totals") -> None:
+        """`optimizer.step()`, if `applied`."""
+
+
+# What goes into a step.
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """What holds for a whole fit."""
+
+    world: World  # the device, and the processes
+    autocast_dtype: torch.dtype | None
+    accumulate: int
+    clip: float | None
+    sharded: bool
+    fast_kernels: bool  # whether eager steps may use kernels that differ from torch's usual ones in rounding
+    skips_nonfinite: bool = False  # otherwise such a step is an error
+    waits: bool = True  # whether Python learns how each step went before the next starts: always, on a CPU
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def combines_micro_batches(self) -> bool:
+        return self.accumulate > 1 or self.world.size > 1
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.autocast_dtype is torch.float16
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.autocast_dtype is None else torch.autocast(self.device.type, self.autocast_dtype)
+
+    def number(self, scalar: Any) -> Any:
+        """A scalar as a Python number. It stays a tensor in a graph, and where reading it would wait for a GPU."""
+        if not isinstance(scalar, Tensor):
+            return scalar
+        return scalar.item() if self.waits else as_double(scalar)
+
+
+class StepRequest(NamedTuple):
+    """What holds for one step."""
+
+    loss_scale: Any = 1.0  # other than 1 only under fp16
+    needs: frozenset[str] = frozenset()  # what the hooks that are due have asked to see, such as "output"
+    on_grads: Callable[[str, "Totals", dict[str, Any]], None] | None = None
+    stopwatch: Stopwatch | None = None  # with `fit(profile=True)`
+    spare_batch: Callable[[], MicroBatch] | None = None  # for `sit_out`
+    recompute: Callable[[], "Totals"] | None = None  # the gradients anew, for the closure of L-BFGS and the like
+
+    def lap(self, part: str | None) -> None:
+        if self.stopwatch is not None:
+            self.stopwatch.lap(part)
+
+
+# What comes out. In a graph, and on a GPU that is not waited for, the numbers and booleans are tensors.
+
+
+class MicroBatchOutput(NamedTuple):
+    sums: Sums
+    summed: bool  # the loss is a sum over its count, not a mean
+    for_hooks: dict[str, Any]
+    output_kind: str | None  # what the loss showed the model's output to be, such as "logits"
+
+
+class Totals(NamedTuple):
+    """The loss of a whole step, as its total and the count of things (rows or tokens) that it is over."""
 
     total: Any
     count: Any
     rows: int
-    summed: bool = False
-    seen: dict[str, Any] = field(default_factory=dict)
-    in_graph: bool = False
-    failed: bool = False  # the loss or a gradient is known not to be finite
+    summed: bool
 
     @property
-    def loss(self) -> Any:
-        return self.total / (self.count + (self.count == 0))
+    def count_or_one(self) -> Any:
+        is_empty = self.count == 0
+        return self.count + is_empty
+
+    @property
+    def mean(self) -> Any:
+        return self.total / self.count_or_one
 
 
-class StaleOptimizer(ValueError):
-    """The optimizer was built on layers that have since been replaced."""
+class Verdict(NamedTuple):
+    applied: Any  # the weights were updated
+    succeeded: Any  # nothing was NaN or infinite
 
 
-class Learner:
-    """One loss and its optimizer. A trainer has one, or one for each phase."""
+class StepOutput(NamedTuple):
+    totals: Totals
+    succeeded: Any
+    for_hooks: dict[str, Any]
+    parts: list[MicroBatchOutput]
 
-    def __init__(self, name: str, scorer: Scorer, optimizer: Optimizer, recipe: Recipe, alone: bool) -> None:
-        self.name, self.scorer, self.optimizer, self.recipe, self.alone = name, scorer, optimizer, recipe, alone
-        self.total, self.count = f"total:{name}", f"count:{name}"
-        self.needs_closure = optimizers.needs_closure(optimizer)
-        self.takes_closure = self.needs_closure or optimizers.may_want_closure(optimizer)
-        self.lost = torch.zeros((), dtype=torch.int64, device=recipe.device)
-        self.products = FastProducts(scorer.model, recipe.device, recipe.tunes)
-        self.on_loss: Callable[[Tensor], None] | None = None  # the planner's, until it has seen what a step is made of
-        self.outsiders: list[Tensor] = []  # parameters that the optimizer holds and the model does not
-        self.unheld: list[str] = []  # the model's that need gradients, and that no optimizer holds
-
-    def params(self) -> list[Tensor]:
-        return [p for p in state.parameters(self.optimizer) if p.requires_grad]
-
-    def grads(self) -> list[Tensor]:
-        return [p.grad for p in state.parameters(self.optimizer) if p.grad is not None]
-
-    def score(self, share: Share, number: Callable[[Tensor], Any] | None = None) -> tuple[Outcome, Sums]:
-        with self.recipe.autocast():
-            outcome = self.scorer(share, training=True)
-        return outcome, self.recipe.tally.measure(outcome, self.name, number or self.recipe.known)
-
-    def refuse_stale_optimizer(self, used: list[Tensor]) -> None:
-        """`used` are tensors that the loss depends on."""
-        if self.outsiders and self.unheld and not set(map(id, self.outsiders)) <= set(map(id, used)):
-            raise StaleOptimizer(
-                f"The optimizer holds weights that are not the model's and that the loss does not use, while no "
-                f"optimizer holds the model's {', '.join(self.unheld[:4])}. If a layer was replaced, build the "
-                "optimizer after that, or give it the new weights with add_param_group."
-            )
-
-    def update(self, shares: list[Any], turn: Turn) -> Result:
-        """One update from this process's share of a step's batches."""
-        sums, result = self.gradients(shares, turn)
-        if turn.on_grads is not None:
-            turn.on_grads(self, result)
-        applied = self.apply(result, lambda: self._evaluate_again(shares, turn))
-        self.recipe.tally.add(only_if(applied, sums))
-        turn.lap("update")
-        return result
-
-    def gradients(self, shares: list[Any], turn: Turn) -> tuple[Sums, Result]:
-        """Leave in `.grad` the gradient of the loss over all the step's batches, on all processes."""
-        recipe = self.recipe
-        optimizers.zero_grad(self.optimizer)
-        reducer = Reducer(recipe.world, self.params(), recipe.sharded) if recipe.world.size > 1 else None
-        sums: Sums = {}
-        passes, rows = [], 0
-        for index, share in enumerate(shares, 1):
-            if share is not None:
-                passes.append(self.backward(share, turn, reducer if index == len(shares) else None))
-                sums = tally.add(sums, only_if(recipe.known(passes[-1].sums[self.count]) != 0, passes[-1].sums))
-                rows += share.rows
-            elif recipe.sharded:  # every process must take part in FSDP's exchanges
-                self.score(turn.spare())[0].loss.backward(torch.zeros((), device=recipe.device))
-        total, count = recipe.known(sums.get(self.total, 0.0)), recipe.known(sums.get(self.count, 0))
-        tallies: list[Any] = [total, count, rows, any(done.summed for done in passes), not self.prefers_graph()]
-        total, count, rows, summed, eager = tallies if reducer is None else reducer.finish(tallies)
-        if self.outsiders and count:
-            self.refuse_stale_optimizer([p for p in self.outsiders if p.grad is not None])
-        seen = turn.collect([done.seen for done in passes], passes[0].kind if passes else None, self.name)
-        if turn.weighted or recipe.scaler.active:
-            scale = recipe.scaler.scale * (count + (count == 0) if turn.weighted and not summed else 1)
-            optimizers.multiply(self.grads(), recipe.shards / scale)
-            for need in turn.needs & {"input_grads", "output_grads"}:
-                seen[need] = nested.on_tensors(lambda grad: (grad.double() / scale).to(grad.dtype), seen[need])
-        return sums, Result(total, count, int(rows), bool(summed), seen, not eager)
-
-    def backward(self, share: Share, turn: Turn, reducer: Reducer | None) -> Pass:
-        def score(batch: Any) -> tuple[Outcome, Sums]:
-            outcome, sums = self.score(Share(batch, share.told_rows))
-            if self.on_loss is not None:
-                self.on_loss(outcome.loss)
-            if turn.weighted and not outcome.weight:  # its 0/0 would spread NaN over the other batches' gradients
-                outcome.loss = outcome.loss.nan_to_num(0) if self.recipe.sharded else self.params()[0].sum() * 0
-            return outcome, sums
-
-        scale, only = self.recipe.scaler.scale, None if self.alone else self.params()
-        with self.products.on(share.rows), nullcontext() if reducer is None else reducer.overlapping():
-            try:
-                done = differentiate(score, turn.watched(share.batch), turn, scale, only)
-            except Exception as error:
-                self.scorer.annotate(error, share.batch)
-                raise
-        turn.lap("backward")
-        return done
-
-    def apply(self, result: Result, again: Callable[[], Result]) -> Any:
-        """Clip and, if all is finite, update. Returns whether it updated."""
-        check = result.total + self.recipe.known(clip(self.grads(), self.recipe.clip, optimizers.checksum))
-        if isinstance(check, Tensor):  # on a GPU, which is not waited for
-            applied, lost = admit(check, result.count, self.lost)
-            self.lost.copy_(lost)
-            optimizers.step(self.optimizer, self.recipe.tunes, unless=~applied)
-            return applied
-        applied, result.failed = admit(check, result.count, 0)
-        if applied and self.takes_closure:
-            self.optimizer.step(self._closure(result, again))
-        elif applied:
-            optimizers.step(self.optimizer, self.recipe.tunes)
-        return applied
-
-    def _closure(self, first: Result, again: Callable[[], Result]) -> Any:
-        """Its first call is answered from the work in hand, unless the optimizer has changed something by then."""
-
-        def look() -> list[Any]:
-            return [(id(t), private.version(t)) for t in (*self.params(), *self.grads())]
-
-        unused = [look()]
-
-        def closure() -> Tensor:
-            with torch.enable_grad():
-                result = first if unused and unused.pop() == look() else again()
-            return torch.tensor(result.total if result.summed else result.loss, dtype=torch.float64)
-
-        return closure
-
-    def _evaluate_again(self, shares: list[Any], turn: Turn) -> Result:
-        """For L-BFGS: the same batches and the same random numbers, at the weights that it is trying."""
-        seeds.seed_all(turn.seed, self.recipe.device)
-        _, result = self.gradients(shares, turn.quiet())
-        clip(self.grads(), self.recipe.clip, optimizers.checksum)
-        return result
-
-    def prefers_graph(self) -> bool:
-        """Whether `apply` would run as a graph. All processes must round alike, so it does only if all would."""
-        return False
+    @property
+    def failed(self) -> bool:
+        """Whether it is known to have failed."""
+        return self.succeeded is False

@@ -4,8 +4,6 @@ import inspect
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
-from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,24 +12,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from canter import assembly, display, evaluation, fitting, loading, resuming, schedules, seeds, state
+from canter import arguments as checks
+from canter import evaluate, fit
+from canter.arguments import FitArguments
+from canter.core import seeds
+from canter.core.errors import check_counts
+from canter.data.source import Source
+from canter.display.pipe import Pipe
 from canter.distributed import world as worlds
-from canter.errors import check_choice, check_counts
-from canter.history import Figures, History
+from canter.execution.plan import Plan
+from canter.history.records import Figures, History, Record
 from canter.hooks.base import Hook, Hooks
-from canter.interrupts import Halt
-from canter.losses.objective import Objective, Scorer
-from canter.metrics.tally import Tally
-from canter.optimizer_modes import OptimizerModes
-from canter.plan import Plan
-from canter.recipe import PRECISIONS, Recipe, Scaler
-from canter.records import Record
-from canter.rig import Rig
-from canter.runs import saves
+from canter.parts import Parts
+from canter.runs import loading, saves
 from canter.runs.folder import Run, find_save
-from canter.runs.job import Job
-from canter.runs.saver import Saver
-from canter.runs.tree import Tree
+from canter.step import StepConfig
 
 
 class Trainer:
@@ -76,53 +71,32 @@ class Trainer:
         shard: bool = False,
         progress: bool = True,
     ) -> None:
-        check_counts(accumulate=accumulate or 0)
-        check_counts(0, seed=-1 if seed is None else seed)
-        check_choice("precision", precision, PRECISIONS)
-        check_choice("compile", compile, ("auto", True, False))
-        if clip is not None and (isinstance(clip, bool) or not isinstance(clip, Real) or not float(clip) > 0):
-            raise ValueError(f"clip is the greatest norm of the gradients and must be above 0, but it is {clip!r}.")
-        if preprocess is not None and not callable(preprocess):
-            raise TypeError(f"preprocess must be a function or a module, but it is {preprocess!r}.")
-        metrics = {} if metrics is None else metrics
-        if not isinstance(metrics, Mapping) or "loss" in metrics:
-            raise TypeError('metrics must be a dict by name, such as {"accuracy": Accuracy()}, with none named "loss".')
-        model, self._optimizer = assembly.bare(model), optimizer
-        phases = assembly.phases(model, loss, optimizer, schedule)
-        scorers = {name: Scorer(model, phase.loss, preprocess) for name, phase in phases.items()}
-        timing = {name: schedules.bind(phase.schedule, phase.optimizer) for name, phase in phases.items()}
-        optimizers = {name: phase.optimizer for name, phase in phases.items() if phase.optimizer is not None}
-        others, all_hooks = assembly.modules(phases, preprocess), Hooks(hooks, self)
-
+        checks.check_settings(accumulate, clip, seed, precision, compile, preprocess)
+        metrics, model, self._optimizer = checks.metrics(metrics), checks.bare(model), optimizer
+        phases, all_hooks = checks.phases(model, loss, optimizer, schedule), Hooks(hooks, self)
         world = worlds.join(worlds.pick_device(device))
-        assembly.move([model, *others.values()], list(optimizers.values()), world.device)
-        optional = len(phases) > 1 or (isinstance(loss, Objective) and loss.eval is not None)
-        tally, scaler = Tally(metrics, world.device, optional), Scaler(precision == "fp16")
-        recipe = Recipe(
-            world,
-            tally,
-            scaler,
-            PRECISIONS[precision],
-            int(accumulate),
-            clip,
-            shard and world.size > 1,
-            compile is not False,
+        config = StepConfig(
+            world=world,
+            autocast_dtype=checks.PRECISIONS[precision],
+            accumulate=int(accumulate),
+            clip=clip,
+            sharded=shard and world.size > 1,
+            fast_kernels=compile is not False,
         )
-
-        settings = {"accumulate": accumulate, "clip": clip, "seed": seed, "precision": precision}
-        settings |= {"preprocess": preprocess, "metrics": sorted(metrics)}  # type: ignore[dict-item]
-        parts: dict[str, Any] = {name: state.ModuleState(module) for name, module in others.items()}
-        parts |= {f"optimizer:{name}": state.OptimizerState(each, model) for name, each in optimizers.items()}
-        parts |= {f"schedule:{name}": each for name, each in timing.items()} | {"scaler": scaler}
-        parts |= {f"hook:{name}": hook for name, hook in all_hooks.stateful().items()}
-        parts["optimizer modes"] = optimizer_modes = OptimizerModes(list(optimizers.values()))
-        new_tally = partial(Tally, dict(metrics), world.device, len(phases) > 1)
-        tree = Tree(world, model, tally, new_tally(), Job(lambda: assembly.describe(model, phases, settings)), parts)
-        saver = Saver(run_dir if run_dir is None or isinstance(run_dir, Run) else Run(run_dir), tree)
-        self._rig = Rig(
-            phases, scorers, timing, others, recipe, new_tally, optimizer_modes, all_hooks, Halt(),
-            tree, saver, int(seed), compile, progress,
-        )  # fmt: skip
+        settings: dict[str, Any] = {"accumulate": accumulate, "clip": clip, "seed": seed, "precision": precision}
+        self._parts = Parts(
+            model=model,
+            phases=phases,
+            preprocess=preprocess,
+            metrics=metrics,
+            hooks=all_hooks,
+            config=config,
+            run=run_dir if run_dir is None or isinstance(run_dir, Run) else Run(run_dir),
+            seed=int(seed),
+            compile=compile,
+            shows=progress,
+            settings=settings | {"preprocess": preprocess, "metrics": sorted(metrics)},
+        )
         self._open: weakref.WeakSet[Any] = weakref.WeakSet()  # the latest fit's generator, while anyone holds it
         weakref.finalize(self, _close_all, self._open)  # at exit, while it can still save
 
@@ -136,7 +110,7 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        return self._rig.tree.model
+        return self._parts.state.model
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -145,41 +119,41 @@ class Trainer:
     @property
     def step(self) -> int:
         """Finished updates."""
-        return self._rig.tree.progress.step
+        return self._parts.state.progress.step
 
     @property
     def epoch(self) -> int:
         """Finished epochs."""
-        return self._rig.tree.progress.epoch
+        return self._parts.state.progress.epoch
 
     @property
     def history(self) -> History:
-        return self._rig.tree.history
+        return self._parts.state.history
 
     @property
     def plan(self) -> Plan:
         """How the step runs: `.compiled`, and the `.reason`."""
-        return self._rig.tree.plan
+        return self._parts.state.plan
 
     @property
     def device(self) -> torch.device:
-        return self._rig.recipe.device
+        return self._parts.world.device
 
     @property
     def rank(self) -> int:
         """This process's number among several. Process 0 prints and writes."""
-        return self._rig.recipe.world.rank
+        return self._parts.world.rank
 
     @property
     def settings(self) -> dict[str, Any]:
         """What job this is, as the run records it, without the details of the model and the schedule."""
-        job = self._rig.tree.job
+        job = self._parts.script.job
         settings = (job.settings or job.describe()) | job.stage
         return {name: value for name, value in settings.items() if "." not in name}
 
     def stop(self) -> None:
         """End `fit` after this step."""
-        self._rig.halt.stop()
+        self._parts.stop.stop()
 
     def fit(
         self,
@@ -205,19 +179,19 @@ class Trainer:
         """
         options |= {"epochs": epochs, "steps": steps, "batch_size": batch_size}
         options |= {"shuffle": shuffle, "validate_every": validate_every}
-        for _ in self._begin(fitting.Request.of(train, val, options, _ARGUMENTS), yields=False):
+        for _ in self._begin(FitArguments.of(train, val, options, _ARGUMENTS), yields=False):
             pass
         return self.history
 
     def iterate(self, train: Any, val: Any = None, **arguments: Any) -> Iterator[Record]:
         """As `fit`, yielding each record. Between records the model, its modes and the random streams are yours."""
-        return self._begin(fitting.Request.of(train, val, arguments, _ARGUMENTS), yields=True)
+        return self._begin(FitArguments.of(train, val, arguments, _ARGUMENTS), yields=True)
 
-    def _begin(self, request: fitting.Request, yields: bool) -> Iterator[Record]:
+    def _begin(self, arguments: FitArguments, yields: bool) -> Iterator[Record]:
         self._close()
-        if any(phase.optimizer is None for phase in self._rig.phases.values()):
+        if any(phase.optimizer is None for phase in self._parts.phases):
             raise ValueError("fit needs an optimizer: Trainer(model, loss, torch.optim.Adam(model.parameters())).")
-        records = fitting.fit(self._rig, request, yields)
+        records = fit.fit(self._parts, arguments, yields)
         self._open.add(records)
         return records
 
@@ -229,65 +203,67 @@ class Trainer:
 
     def evaluate(self, data: Any, batch_size: int | None = None) -> Figures:
         """The mean loss and the metrics over all of `data`."""
-        with self._reading(data, batch_size, "evaluate") as source:
-            figures = self._rig.evaluate(source, self._rig.new_tally(), None)
-        assert figures is not None
-        if self._rig.hooks.by_call["on_eval"]:
+        parts = self._parts
+        with self._reading(data, batch_size, predicting=False) as source:
+            figures = parts.evaluate(parts.eager_executors(parts.config), source, parts.new_sums(), None)
+        assert figures is not None  # only a fit's validation can be cut short
+        if parts.hooks.by_call["on_eval"]:
             with seeds.borrowed(self.device):
-                self._rig.hooks.call("on_eval", figures=figures)
+                parts.hooks.call("on_eval", figures=figures)
         return figures
 
     def predict(self, data: Any, batch_size: int | None = None) -> Any:
         """The model's outputs for these inputs, on the CPU and in order. Outputs of differing lengths are a list."""
-        with self._reading(data, batch_size, "predict") as source, self._rig.evaluating(sampling=True):
-            return evaluation.predict(next(iter(self._rig.scorers.values())), source, self._rig.recipe)
+        parts = self._parts
+        with self._reading(data, batch_size, predicting=True) as source, parts.evaluating(sampling=True):
+            return evaluate.predict(parts.eager_executors(parts.config)[0], source, parts.config)
 
     @contextmanager
-    def _reading(self, data: Any, batch_size: int | None, use: str) -> Iterator[Any]:
+    def _reading(self, data: Any, batch_size: int | None, predicting: bool) -> Iterator[Source]:
         check_counts(batch_size=batch_size)
-        self._rig.join_processes()
-        with closing(self._rig.open(data, batch_size, use)) as source:
-            with self._noting() if self._rig.weights == "initial" and self._rig.saver.run else nullcontext():
-                loading.refuse_other_weights(self._rig, source)
-            self._rig.check_headings(source)
+        parts = self._parts
+        parts.join_processes()
+        with closing(parts.open_for_reading(data, batch_size, predicting)) as source:
+            with self._noting() if parts.script.weights == "initial" and parts.writer.run else nullcontext():
+                loading.refuse_other_weights(parts.script, source)
+            parts.check_headings(source)
             yield source
 
     def _noting(self) -> Any:
         """A context in which canter's messages are printed, as they are during a fit."""
-        rig = self._rig
-        shows = rig.shows and rig.recipe.world.leads
-        return display.Pipe(rig.tree.progress, rig.tree.history, lambda: None).noting() if shows else nullcontext()
+        state = self._parts.state
+        return Pipe(state.progress, state.history, lambda: None).noting() if self._parts.shows else nullcontext()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the whole state as a folder at `path`. On several processes, all must call this."""
-        rig = self._rig
-        loading.refuse_gone_weights(rig)
-        rig.hooks.claim()
-        saves.write(Path(path).expanduser().absolute(), saves.encode(rig.tree.collect()), rig.recipe.world)
+        parts = self._parts
+        loading.refuse_gone_weights(parts.script)
+        parts.hooks.claim()
+        saves.write(Path(path).expanduser().absolute(), saves.encode(parts.state.collect()), parts.world)
 
     def load(self, path: str | PathLike[str]) -> None:
         """Take up the whole state of a save, or of a run folder's newest. `fit` then goes on from there."""
         self._close()
-        rig = self._rig
-        rig.join_processes()
-        rig.hooks.claim()
-        resuming.load(rig, rig.recipe.world.lead(lambda: find_save(path)))
+        parts = self._parts
+        parts.join_processes()
+        parts.hooks.claim()
+        parts.script.load(parts.world.lead(lambda: find_save(path)))
 
     def load_weights(self, path: str | PathLike[str], *, epoch: int = 0, step: int = 0) -> None:
         """Start from a safetensors file, a save, or a run folder's last weights, counting from `epoch` and `step`."""
         check_counts(0, epoch=epoch, step=step)
         self._close()
-        rig, progress = self._rig, self._rig.tree.progress
+        progress = self._parts.state.progress
         if (epoch or step) and progress.attempts:
             raise ValueError("epoch= and step= say where a new trainer starts, but this one has already trained.")
         with self._noting():
-            loading.load_weights(rig, path)
+            loading.load_weights(self._parts.script, path)
         if epoch or step:
-            progress.epoch, progress.step = epoch, step
+            progress.move_to(epoch, step)
 
     def load_best(self) -> None:
         """Put the run's best weights into the model, with the state that its preprocess and criterion had then."""
-        loading.load_best(self._rig)
+        loading.load_best(self._parts.script)
 
 
 _ARGUMENTS = list(inspect.signature(Trainer).parameters)

@@ -312,3 +312,11 @@ def test_a_tokenizers_batch_keeps_its_type(compile):
     batches = [BatchEncoding({"x": torch.ones(2)})]
     assert trainer(Own(), None, compile=compile).fit(batches, epochs=1)["train/loss"] == [1]
     assert trainer(Own(), canter.Objective(lambda m, b: m(b.x))).evaluate(batches) == {"loss": 1}
+
+
+def test_standardize():
+    x = torch.randint(255, (5, 2, 3), dtype=torch.uint8)
+    flat = x.flatten(1).numpy().astype("f4")
+    expected = (flat - flat.mean(1, keepdims=True)) / (flat.std(1, ddof=1, keepdims=True) + 1e-8)
+    got = canter.Trainer(nn.Flatten(), preprocess=canter.standardize).predict(x)
+    torch.testing.assert_close(got, torch.tensor(expected))

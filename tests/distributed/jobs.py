@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import canter
-from canter.compiled import private
+from canter.private import inductor
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 DATA = classes(23, dtype=torch.float64)
@@ -163,6 +163,6 @@ def dies(folder):
 
 
 if __name__ == "__main__":
-    private.inductor = lambda graph, *rest: graph
+    inductor.compile_graph = lambda graph, *rest: graph
     root = Path(sys.argv[1])
     torch.save({name: globals()[name](root) for name in sys.argv[2:]}, root / f"{RANK}-of-{SIZE}.pt")

@@ -43,13 +43,13 @@ def test_classification_matches_scikit_learn(seed, rows, count, size, form):
     assert got["k"] == pytest.approx(reference.top_k_accuracy_score(y, scores, k=2, labels=every))
     assert got["p"] == pytest.approx(math.exp(reference.log_loss(y, torch.tensor(scores).softmax(1), labels=every)))
     assert table.counts == reference.confusion_matrix(y, guess, labels=every).tolist()
-    scorers = {
+    loss_fns = {
         "recall": reference.recall_score,
         "precision": reference.precision_score,
         "f1": reference.f1_score,
         "iou": reference.jaccard_score,
     }
-    for name, score in scorers.items():
+    for name, score in loss_fns.items():
         assert getattr(table, name) == pytest.approx(score(y, guess, labels=every, average=None, zero_division=0))
         assert got[f"c/{name}"] == pytest.approx(score(y, guess, average="macro", zero_division=0))
         over_targets = score(y, guess, labels=np.unique(y), average="macro", zero_division=0)

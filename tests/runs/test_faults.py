@@ -199,8 +199,8 @@ def test_views_and_layouts_survive(tmp_path):
 
 SCRIPT = """
 import os, signal, sys, time, torch, canter, support
-from canter.compiled import private
-private.inductor = lambda graph, *rest: graph
+from canter.private import inductor
+inductor.compile_graph = lambda graph, *rest: graph
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 folder, place, number, compile = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4] == "True"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from canter import nested
+from canter.core import nested
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can convert these, and little else
 _WIDENED = (torch.int8, torch.int16, torch.int32, *_UNSIGNED)
@@ -201,7 +201,7 @@ class Columns:
         self.given = self.data.tensors if isinstance(self.data, TensorDataset) else self.data
         data = tuple(self.given) if isinstance(self.data, TensorDataset) else self.given
         given: dict[str, Any] = {}
-        self.layout = self._find(data, "data", given)
+        self.structure = self._find(data, "data", given)
         self.arrays = [_column(values, name) for name, values in given.items()]
         if not self.arrays:
             raise ValueError("The data is empty: it has no arrays.")
@@ -216,7 +216,7 @@ class Columns:
         self.cut = lead[0][1] if precut else None
         if precut:
             self.arrays = [array.reshape(-1, *array.shape[2:]) for array in self.arrays]
-        self.flat = type(self.layout) is tuple and not any(self.layout)
+        self.flat = type(self.structure) is tuple and not any(self.structure)
         self.host = self.arrays
         self.row_bytes = max(1, sum(_row_bytes(array) for array in self.arrays))
 
@@ -253,10 +253,10 @@ class Columns:
         return self.batch(map(self.placement.put, parts))
 
     def batch(self, parts: Iterable[Tensor]) -> Any:
-        return tuple(parts) if self.flat else nested.refill(self.layout, parts)
+        return tuple(parts) if self.flat else nested.refill(self.structure, parts)
 
     def label_range(self) -> tuple[float, float] | None:
-        ends_in_target = isinstance(self.layout, tuple) and self.layout[-1] is None
+        ends_in_target = isinstance(self.structure, tuple) and self.structure[-1] is None
         if not ends_in_target:
             return None
         target = self.host[-1]

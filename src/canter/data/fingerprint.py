@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter import nested
+from canter.core import nested
 from canter.data.columns import headings_of, is_array
 
 _ITEM_BYTES = 64  # what a Python object counts for in a budget

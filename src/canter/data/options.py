@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from canter.errors import check_counts
+from canter.core.errors import check_counts
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from canter import nested, seeds
+from canter.core import nested, seeds
 from canter.data import fingerprint
 from canter.data.source import Context
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from canter import batches, nested, seeds
-from canter.batches import Share
+from canter.core import batches, nested, seeds
+from canter.core.batches import MicroBatch
 from canter.data import fingerprint, orders
 from canter.data.columns import Columns
 from canter.data.orders import Cuts, Order
@@ -57,16 +57,16 @@ class Rows(Source):
             return None
         return self.context.seed_for(seeds.Use.DATA, self.context.world.rank, self.round, position)
 
-    def take(self, count: int) -> list[Share | None]:
-        shares = [self._fetch(at) for at in range(self.position, min(self.position + count, len(self.cuts)))]
-        self.skip(len(shares))
-        return shares
+    def take(self, count: int) -> list[MicroBatch | None]:
+        micro_batches = [self._fetch(at) for at in range(self.position, min(self.position + count, len(self.cuts)))]
+        self.skip(len(micro_batches))
+        return micro_batches
 
     def skip(self, count: int) -> None:
         self.position += count
         self.over = self.position >= len(self.cuts)
 
-    def _fetch(self, position: int) -> Share | None:
+    def _fetch(self, position: int) -> MicroBatch | None:
         raise NotImplementedError
 
     def start(self, epoch: int) -> None:
@@ -106,13 +106,13 @@ class Arrays(Rows):
     def expect(self, batches: int) -> None:
         self.ahead, self.promised = [], self.position + batches
 
-    def _fetch(self, position: int) -> Share | None:
+    def _fetch(self, position: int) -> MicroBatch | None:
         if not self.ahead and self.transform is None and self.context.world.size == 1:
             self._gather_ahead(position)
         if self.ahead:
-            return Share(self.ahead.pop())
+            return MicroBatch(self.ahead.pop())
         index = self.share(position)
-        return None if index is None else Share(self._batch(index, position))
+        return None if index is None else MicroBatch(self._batch(index, position))
 
     def _gather_ahead(self, position: int) -> None:
         """A small batch costs little more than its calls, so one call gathers many."""
@@ -139,13 +139,13 @@ class Arrays(Rows):
         """Whether a compiled step can gather the next batch by itself."""
         return self.transform is None and self.position < self.cuts.even and self.columns.resident
 
-    def peek(self) -> Share:
+    def peek(self) -> MicroBatch:
         """The next batch, which stays the next."""
         start, stop = self.cuts.bounds[self.position : self.position + 2].tolist()
-        return Share(self.columns.gather(self.cuts.index[start:stop]))
+        return MicroBatch(self.columns.gather(self.cuts.index[start:stop]))
 
-    def spare(self) -> Share:
-        return Share(self._batch(self.cuts.index[:2], 0))
+    def spare(self) -> MicroBatch:
+        return MicroBatch(self._batch(self.cuts.index[:2], 0))
 
     def label_range(self) -> tuple[float, float] | None:
         return self.columns.label_range() if self.transform is None else None
@@ -228,7 +228,7 @@ class Records(Rows):
         """The rest of the epoch, as the workers' sampler."""
         return map(self._job, range(self.position, len(self.cuts)))
 
-    def _fetch(self, position: int) -> Share | None:
+    def _fetch(self, position: int) -> MicroBatch | None:
         index = self.share(position)
         batch = self._from_workers() if self.settings["num_workers"] else self.loading[self._job(position)]
         return None if index is None else batches.collated(nested.apply(self.context.placement.put, batch), len(index))
@@ -248,8 +248,8 @@ class Records(Rows):
             self.arriving = iter(self.loader)
         return next(self.arriving)
 
-    def spare(self) -> Share:
-        return Share(nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])]))
+    def spare(self) -> MicroBatch:
+        return MicroBatch(nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])]))
 
     def start(self, epoch: int) -> None:
         super().start(epoch)

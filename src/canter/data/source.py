@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from canter import seeds
-from canter.batches import Share
+from canter.core import seeds
+from canter.core.batches import MicroBatch
 from canter.data.columns import Placement
 from canter.distributed.world import World
 
@@ -30,7 +30,7 @@ class Context:
 
 
 class Source:
-    """Batches, an epoch at a time. A share is None where this process has no rows of a batch."""
+    """Batches, an epoch at a time. A micro-batch is None where this process has no rows of a batch."""
 
     length: int | None = None  # batches in an epoch, if known
     batch_size: int | None = None
@@ -47,14 +47,14 @@ class Source:
         """What this epoch's order and draws are seeded by. An epoch that starts again does not repeat them."""
         return self.epoch + (self.restart << 32)
 
-    def take(self, count: int) -> list[Share | None]:
-        """Up to `count` shares: fewer at the end of the epoch."""
+    def take(self, count: int) -> list[MicroBatch | None]:
+        """Up to `count` micro-batches: fewer at the end of the epoch."""
         raise NotImplementedError
 
     def expect(self, batches: int) -> None:
         """This many batches will be taken in a row, with no hook between them that could change the data."""
 
-    def spare(self) -> Share:
+    def spare(self) -> MicroBatch:
         """Any batch, for a process that has no share but must go through a sharded model's motions."""
         raise NotImplementedError
 
@@ -75,6 +75,11 @@ class Source:
 
     def start(self, epoch: int) -> None:
         self.epoch, self.position, self.over, self.restart = epoch, 0, False, 0
+
+    def take_over(self, epoch: int, over: bool, restart: int) -> None:
+        """Start an epoch in the place of other data, which had got to its end (`over`) or not."""
+        self.start(epoch)
+        self.over, self.restart = over, restart
 
     def close(self) -> None:
         """Let go of worker processes. The position stays."""

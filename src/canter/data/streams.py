@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
-from canter import batches, nested, seeds
-from canter.batches import Share
+from canter.core import batches, nested, seeds
+from canter.core.batches import MicroBatch
 from canter.data import fingerprint, orders
 from canter.data.columns import label_range
 from canter.data.source import Context, Source
@@ -39,7 +39,7 @@ class Stream(Source):
         if isinstance(data, Sequence) and not any(context.world.gather(len(data))):
             raise ValueError(f"The data is empty: it is a {type(data).__name__} of no batches.")
 
-    def take(self, count: int) -> list[Share | None]:
+    def take(self, count: int) -> list[MicroBatch | None]:
         position = self.position
         try:
             return self._take(count)
@@ -48,14 +48,14 @@ class Stream(Source):
             self.position, self.over, self.iterator, self.held = position, False, None, []
             raise
 
-    def _take(self, count: int) -> list[Share | None]:
-        shares: list[Share | None] = []
-        while len(shares) < count and not self.over:
+    def _take(self, count: int) -> list[MicroBatch | None]:
+        micro_batches: list[MicroBatch | None] = []
+        while len(micro_batches) < count and not self.over:
             batch = self._share(self.held.pop() if self.held else self._next(self.position))
             if batch is not _END:
                 if count > 1 and not isinstance(self.opened, Sequence):  # a stream may fill one buffer anew
                     batch = nested.on_tensors(Tensor.clone, batch)
-                shares.append(None if batch is None else self._counted(batch))
+                micro_batches.append(None if batch is None else self._counted(batch))
                 self.position += 1
             self.over = batch is _END
         if not self.over and self.position == self.length and self.context.world.size == 1:
@@ -69,12 +69,12 @@ class Stream(Source):
             )  # fmt: skip
         if self.over and not (self.context.training or self.context.predicting):
             self._restore_generators(self.began_at)
-        return shares
+        return micro_batches
 
-    def _counted(self, batch: Any) -> Share:
+    def _counted(self, batch: Any) -> MicroBatch:
         """A loader's batch size is its batches' rows, wherever their shapes agree with it."""
         if self.batch_size is None or batches.rows(batch) == self.batch_size or self.context.world.size > 1:
-            return Share(batch)
+            return MicroBatch(batch)
         return batches.collated(batch, self.batch_size, certain=False)
 
     def _restore_generators(self, states: list[Tensor]) -> None:
@@ -146,16 +146,16 @@ class Stream(Source):
             )
         return batch if self.position % world.size == world.rank else None
 
-    def spare(self) -> Share:
+    def spare(self) -> MicroBatch:
         if self.last is None:
             raise ValueError("With shard=True, the stream of every process must give at least one batch.")
-        return Share(nested.apply(self.context.placement.put, self.last))
+        return MicroBatch(nested.apply(self.context.placement.put, self.last))
 
     def label_range(self) -> tuple[float, float] | None:
         listed: list[Any] = self.data if isinstance(self.data, list) else [None]
-        if not all(batches.has_target(batch) and isinstance(batch[-1], Tensor) for batch in listed):
+        if not all(isinstance(batches.target_of(batch), Tensor) for batch in listed):
             return None
-        ranges: list[Any] = [label_range(batch[-1]) for batch in listed]
+        ranges: list[Any] = [label_range(batches.target_of(batch)) for batch in listed]
         return (min(r[0] for r in ranges), max(r[1] for r in ranges)) if ranges and all(ranges) else None
 
     def start(self, epoch: int) -> None:

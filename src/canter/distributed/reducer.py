@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from canter.core.tensors import is_sharded
 from canter.distributed.world import World
-from canter.state import is_sharded
 
 _ALONE = 1 << 21  # bytes from which a gradient travels by itself, as soon as backward has made it
 
@@ -17,11 +17,15 @@ _ALONE = 1 << 21  # bytes from which a gradient travels by itself, as soon as ba
 class Reducer:
     """Large gradients go in a fixed order while backward runs. The rest go in one message with the step's counts."""
 
-    def __init__(self, world: World, params: list[Tensor], sharded: bool) -> None:
-        params = [p for p in params if not is_sharded(p)] if sharded else params  # FSDP reduces its own
-        self.world, self.params, self.share = world, params, 1 / world.size if sharded else 1
-        self.large = [p for p in reversed(params) if p.nbytes >= _ALONE and p.is_contiguous()]
-        self.small = [p for p in params if p.nbytes < _ALONE or not p.is_contiguous()]
+    def __init__(self, world: World, sharded: bool) -> None:
+        self.world, self.sharded = world, sharded
+        self.begin([])
+
+    def begin(self, params: list[Tensor]) -> None:
+        """Before a step that trains these."""
+        self.params = [p for p in params if not is_sharded(p)] if self.sharded else params  # FSDP reduces its own
+        self.large = [p for p in reversed(self.params) if p.nbytes >= _ALONE and p.is_contiguous()]
+        self.small = [p for p in self.params if p.nbytes < _ALONE or not p.is_contiguous()]
         self.ready: set[int] = set()
         self.sent: list[Any] = []
 
@@ -56,7 +60,6 @@ class Reducer:
         with self.world.talking():
             for work in self.sent:
                 work.wait()
-        self.ready, self.sent = set(), []
         *parts, numbers = flat.split([*(p.numel() for p in self.small), len(numbers)])
         for p, part in zip(self.small, parts):
             p.grad = part.view_as(p).to(p.dtype) if p.is_contiguous() else torch.empty_like(p).copy_(part.view(p.shape))
@@ -64,8 +67,8 @@ class Reducer:
         for p, users in zip(self.params, totals[len(counts) :]):
             if not users:
                 p.grad = None
-            elif self.share != 1:  # a mean over the processes, as FSDP leaves
-                p.grad = _dense(p) * self.share
+            elif self.sharded:  # a mean over the processes, as FSDP leaves
+                p.grad = _dense(p) * (1 / self.world.size)
         return totals[: len(counts)]
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from canter.errors import PeerError
+from canter.core.errors import PeerError
 
 T = TypeVar("T")
 _LITTLE = 1 << 21  # bytes

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from canter.compiled import private
+from canter.core.tensors import running_statistics
 from canter.hooks.base import Event, Hook
-from canter.state import plain_name, statistics
+from canter.private.eager import plain_name
 
 
 class MovingAverage(Hook):
@@ -29,6 +30,9 @@ class MovingAverage(Hook):
         self.average: dict[str, Tensor] = {}
         self.steps = 0
         self.model: Any = None
+        self.live: dict[str, Tensor] = {}  # the model's own tensors, by the same names
+        self._lists: tuple[list[Tensor], list[Tensor]] = [], []
+        self._lazy = self._narrow = False
 
     def attach(self, trainer: Any) -> None:
         self.model = trainer.model
@@ -37,7 +41,7 @@ class MovingAverage(Hook):
         self._follow_model()
 
     def _follow_model(self) -> None:
-        chosen = set(map(id, (*self.model.parameters(), *statistics(self.model))))
+        chosen = set(map(id, (*self.model.parameters(), *running_statistics(self.model))))
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
         self._lazy = any(is_lazy(tensor) for _, tensor in named)  # such a layer has no weights before its first batch
         self.live = {
@@ -60,7 +64,8 @@ class MovingAverage(Hook):
         average, live = self._lists
         live = [t.to(a.dtype) for a, t in zip(average, live)] if self._narrow else live
         self.steps += 1
-        private.move_all_towards(average, live, 1 - min(self.decay, max(0.5, (1 + self.steps) / (10 + self.steps))))
+        decay = min(self.decay, max(0.5, (1 + self.steps) / (10 + self.steps)))
+        get_ema_multi_avg_fn(decay)(average, live, None)
 
     def apply(self) -> None:
         """Put the average into the model."""

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from canter import nested
-from canter.errors import check_choice, check_counts
+from canter.core import nested
+from canter.core.errors import check_choice, check_counts
 
 NEEDS = ("batch", "output", "target", "input_grads", "output_grads")
+_NEVER = 2**62
 
 
 class Event:
@@ -137,8 +138,9 @@ class Hooks:
     def needs(self, step: int) -> frozenset[str]:
         return frozenset(need for h in self.per_step if step % h.every == 0 for need in _needs(h))
 
-    def steps_until_due(self, step: int) -> int | None:
-        return min((hook.every - step % hook.every for hook in self.per_step), default=None)
+    def steps_until_due(self, step: int) -> int:
+        """Counting the step at which `on_grads` or `on_step` is next to be called."""
+        return min([hook.every - step % hook.every for hook in self.per_step]) if self.per_step else _NEVER
 
     def call(self, call: str, hooks: list[Hook] | None = None, **fields: Any) -> None:
         event = Event(**{"step": self.trainer.step, "epoch": self.trainer.epoch} | fields)

@@ -47,6 +47,7 @@ class MLflow(Hook):
         self.experiment, self.tracking_uri, self.run_name = experiment, tracking_uri, run_name
         self.run_id: str | None = None
         self.client: Any = None
+        self.logged: set[int] = set()  # the steps that an earlier process has logged
 
     def on_start(self, trainer: Any, event: Event) -> None:
         if trainer.rank != 0 or event.replayed:

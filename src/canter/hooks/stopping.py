@@ -5,8 +5,8 @@ import math
 import time
 from typing import Any
 
-from canter.best import direction, figure
-from canter.errors import check_counts
+from canter.core.errors import check_counts
+from canter.history.best import direction, figure
 from canter.hooks.base import Event, Hook
 
 log = logging.getLogger("canter")
@@ -54,7 +54,8 @@ class TimeLimit(Hook):
     def __init__(self, seconds: float) -> None:
         if not seconds > 0:
             raise ValueError(f"seconds must be above 0, but it is {seconds!r}.")
-        self.seconds = seconds
+        self.seconds, self.deadline = seconds, math.inf
+        self.trainer: Any = None
 
     def on_start(self, trainer: Any, event: Event) -> None:
         self.trainer, self.deadline = trainer, time.monotonic() + self.seconds

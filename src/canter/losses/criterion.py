@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from canter.core.errors import call_user
 from canter.losses import torch_losses
 from canter.losses.torch_losses import IGNORED, Arguments, LabelRange, paired
 
@@ -25,6 +26,9 @@ Criterion = Callable[[Any, Any], Tensor]
 class Summed:
     criterion: Criterion
 
+    def saved_label(self) -> tuple[str, dict[str, Any]]:
+        return "Summed", {"criterion": self.criterion}
+
     def __call__(self, output: Any, target: Any) -> Tensor:
         return self.criterion(output, target)
 
@@ -32,6 +36,9 @@ class Summed:
 @dataclass(frozen=True)
 class PerRow:
     criterion: Criterion
+
+    def saved_label(self) -> tuple[str, dict[str, Any]]:
+        return "PerRow", {"criterion": self.criterion}
 
 
 def summed(criterion: Criterion) -> Summed:
@@ -140,7 +147,7 @@ def call(criterion: Any, output: Any, target: Any, ranges: tuple[LabelRange, ...
     if criterion in torch_losses.BY_CLASS or criterion in torch_losses.BY_ELEMENT:
         return _loss(findings, criterion, {"input": output, "target": target}), findings
     with _Watcher(findings):
-        loss = criterion(output, target)
+        loss = call_user(criterion, output, target)
     return loss, findings
 
 
@@ -173,7 +180,7 @@ def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str,
             args = (args[0], paired(args[0], args[1]), *args[2:])
         elif args[0] is findings.target and args[1] is findings.output:
             args = (paired(args[1], args[0]), *args[1:])
-    result = func(*args, **kwargs)
+    result = call_user(func, *args, **kwargs)
     if not args:
         return result
     role, term = _role_after(findings, func, args, result), _term_after(findings, func, args, kwargs, result)
@@ -228,7 +235,7 @@ def _loss(findings: Findings, loss: Any, given: Arguments) -> Tensor:
             arguments["input"], arguments["target"] = _element_pairs(findings, loss, arguments, ranges)
         _note_facts(findings, loss, given["input"], target, arguments)
     try:
-        result = loss(**arguments)
+        result = call_user(loss, **arguments)
     except IndexError as error:
         if loss not in torch_losses.BY_CLASS:
             raise

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from canter import batches, nested
-from canter.distributed.world import World
+from canter.core import batches, nested
 from canter.losses import criterion
 from canter.losses.torch_losses import paired
 
@@ -111,7 +110,7 @@ class Function:
             raise self._refusal("its batches differ in shape, so that they cannot be joined")
         if held["bytes"] > _MOST_HELD and len(held["batches"]) > 1:
             self._let_go(held)
-        held["batches"].append([pair, float(values), batches.Share((output, target)).rows])
+        held["batches"].append([pair, float(values), batches.MicroBatch((output, target)).rows])
         held["bytes"] += sum(tensor.nbytes for tensor in nested.tensors(pair))
         return None
 
@@ -138,8 +137,8 @@ class Function:
             "counted, or use a canter.metrics.Metric or a torchmetrics object."
         )
 
-    def figures(self, world: World) -> dict[str, float]:
-        processes, figures = world.gather(self.passes), {}
+    def figures(self, gather: Callable[[Any], list[Any]]) -> dict[str, float]:
+        processes, figures = gather(self.passes), {}
         for name in sorted({name for passes in processes for name in passes}):
             parts = [passes[name] for passes in processes if name in passes]
             held = [batch for part in parts for batch in part["batches"]]

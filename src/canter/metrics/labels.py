@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.errors import check_choice
+from canter.core.errors import check_choice
 from canter.losses.criterion import ClassFacts
 from canter.losses.torch_losses import IGNORED, label_advice
 

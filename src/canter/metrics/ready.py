@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from canter.confusion import Confusion
-from canter.errors import check_counts
+from canter.core.errors import check_counts
+from canter.history.confusion import Confusion
 from canter.losses.criterion import ClassFacts
 from canter.losses.torch_losses import IGNORED, paired
 from canter.metrics.labels import Classes, Options, read

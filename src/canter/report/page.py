@@ -10,9 +10,9 @@ from typing import Any
 import matplotlib
 import numpy as np
 
-from canter import curves
-from canter.confusion import Confusion
-from canter.history import duration
+from canter.history import curves
+from canter.history.confusion import Confusion
+from canter.history.wording import duration
 from canter.report import summary
 from canter.runs.reader import RunView, setting_rows
 

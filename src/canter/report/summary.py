@@ -1,6 +1,6 @@
 """What both the terminal and the page say about runs, as rows of text."""
 
-from canter.history import duration, headline, shown
+from canter.history.wording import duration, headline, shown
 from canter.runs.reader import RunView
 
 _WAITING = 0.2  # the share of training time from which waiting for data is worth a word

@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 
-from canter.display import printable
+from canter.history.wording import printable
 from canter.report import summary
 from canter.runs.reader import RunView, setting_rows
 

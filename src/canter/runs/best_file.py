@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from canter.errors import RunError
-from canter.runs import codec, layout
-from canter.state import identity
+from canter.core.errors import RunError
+from canter.core.tensors import identity
+from canter.runs import codec, files
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:
@@ -39,9 +39,9 @@ def write(folder: Path, weights: dict[str, Any], record: dict[str, float], name:
 
     def save(path: Path) -> None:
         save_file(tensors, path, {"best": json.dumps(note)})
-        shutil.copymode(folder / layout.STATUS, path)
+        shutil.copymode(folder / files.STATUS, path)
 
-    layout.replace(folder / layout.BEST, save)
+    files.replace(folder / files.BEST, save)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -69,7 +69,7 @@ def read(path: Path) -> dict[str, Any]:
 def is_of(folder: Path, record: dict[str, float], name: str) -> bool:
     """Whether the file is whole, and holds the weights of this record."""
     try:
-        return _read(folder / layout.BEST)[1] == {"step": record["step"], name: record[name]}
+        return _read(folder / files.BEST)[1] == {"step": record["step"], name: record[name]}
     except (OSError, RunError):
         return False
 
@@ -79,5 +79,5 @@ def mend(folder: Path, best: dict[str, Any]) -> None:
     from filelock import FileLock
 
     if not is_of(folder, best["record"], best["name"]):
-        with suppress(OSError), FileLock(folder / layout.LOCK, blocking=False):
+        with suppress(OSError), FileLock(folder / files.LOCK, blocking=False):
             write(folder, best["weights"], best["record"], best["name"])

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.state import identity, is_sharded
+from canter.core.tensors import identity, is_sharded
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}

@@ -23,6 +23,15 @@ class End:
     save: str | None
     broken_off: bool  # the caller of `iterate` left the loop at its last record
 
+    def state_dict(self) -> dict[str, Any]:
+        place = {"epoch": self.epoch, "step": self.step, "records": self.records, "closing": self.closing}
+        return place | {"best": self.best, "groups": self.groups, "save": self.save, "broken_off": self.broken_off}
+
+    @staticmethod
+    def of(state: dict[str, Any]) -> "End":
+        place = state["epoch"], state["step"], state["records"], state["closing"]
+        return End(*place, state["best"], state["groups"], state["save"], state["broken_off"])
+
 
 @dataclass
 class Call:
@@ -41,7 +50,7 @@ class Call:
 
     @cached_property
     def _ended_text(self) -> str:
-        return json.dumps({"stage": self.stage, "edits": self.edits, "end": vars(self.end)})
+        return json.dumps({"stage": self.stage, "edits": self.edits, "end": self.end and self.end.state_dict()})
 
     def changes(self, stage: Settings) -> Changes:
         totals = {total: (self.stage[total], stage[total]) for total in TOTALS if self.stage[total] != stage[total]}
@@ -59,4 +68,4 @@ class Calls(list[Call]):
 
     def load_state_dict(self, state: list[str]) -> None:
         calls = map(json.loads, state)
-        self[:] = [Call(call["stage"], call["edits"], End(**call["end"]) if "end" in call else None) for call in calls]
+        self[:] = [Call(call["stage"], call["edits"], End.of(call["end"]) if "end" in call else None) for call in calls]

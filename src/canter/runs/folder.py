@@ -10,10 +10,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from canter.confusion import Confusion
-from canter.errors import RunError, check_counts
-from canter.runs import best_file, layout, saves
-from canter.runs.layout import Damaged
+from canter.core.errors import RunError, check_counts
+from canter.history.confusion import Confusion
+from canter.runs import best_file, files, saves
+from canter.runs.files import Damaged
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Folder:
             raise RunError(f"run_dir {self.path} is a file, not a folder.")
         self.status = {}
         try:
-            self.status = layout.read_marked(self.path / layout.STATUS)
+            self.status = files.read_marked(self.path / files.STATUS)
         except Damaged:
             # The status can be rebuilt from a save. With no save, these files are someone else's, or a run's remains.
-            ours = (layout.STATUS, layout.HISTORY, layout.TABLES, layout.BEST, layout.SAVES)
+            ours = (files.STATUS, files.HISTORY, files.TABLES, files.BEST, files.SAVES)
             taken = [name for name in ours if (self.path / name).exists()]
-            if taken and not layout.saves(self.path):
+            if taken and not files.saves(self.path):
                 raise RunError(f"{self.path} holds {taken[0]} but no canter run. Choose another run_dir.") from None
 
     @contextmanager
@@ -69,7 +69,7 @@ class Folder:
 
         self._inspect()
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / layout.LOCK, thread_local=False)
+        lock = FileLock(self.path / files.LOCK, thread_local=False)
         try:
             lock.acquire(timeout=0.5)  # `canter show` takes it for an instant
         except Timeout:
@@ -84,13 +84,13 @@ class Folder:
             lock.release()
 
     def newest(self) -> str | None:
-        found = layout.saves(self.path)
+        found = files.saves(self.path)
         return found[-1].path.name if found else None
 
     def newest_whole(self) -> Path | None:
         """The save to resume from, or None for a run that has not saved yet."""
         faults, self.damaged = [], []
-        for save in reversed(layout.saves(self.path)):
+        for save in reversed(files.saves(self.path)):
             try:
                 saves.verify(save.path)
             except Damaged as fault:
@@ -106,30 +106,30 @@ class Folder:
         return None
 
     def next_save(self, step: int) -> Path:
-        found = layout.saves(self.path)
-        return self.path / layout.SAVES / layout.save_name(found[-1].serial + 1 if found else 1, step)
+        found = files.saves(self.path)
+        return self.path / files.SAVES / files.save_name(found[-1].serial + 1 if found else 1, step)
 
     def prune(self, keep: int | None, spared: set[str]) -> None:
         """Call this only once a new save is safe."""
-        for path in [*self.damaged, *(self.path / layout.SAVES).glob(".*.tmp")]:
+        for path in [*self.damaged, *(self.path / files.SAVES).glob(".*.tmp")]:
             shutil.rmtree(path, ignore_errors=True)
         self.damaged = []
-        for save in layout.saves(self.path)[:-keep] if keep else ():
+        for save in files.saves(self.path)[:-keep] if keep else ():
             if save.path.name not in spared:
                 saves.remove(save.path)
 
     def report(self, **fields: Any) -> None:
-        status = self.status | {"canter_format": layout.FORMAT} | fields
+        status = self.status | {"canter_format": files.FORMAT} | fields
         if status != self.status:
-            layout.replace(self.path / layout.STATUS, lambda path: path.write_text(json.dumps(status, indent=1)))
+            files.replace(self.path / files.STATUS, lambda path: path.write_text(json.dumps(status, indent=1)))
             self.status = status
 
     def follow(self, records: list[dict[str, float]]) -> None:
         """Make the history file hold these records. It is changed in place, so that `tail -f` keeps up."""
-        path = self.path / layout.HISTORY
+        path = self.path / files.HISTORY
         if self.written is None:
-            whole = b"".join(map(layout.history_line, records))
-            with layout.naming(path), path.open("a+b") as file:
+            whole = b"".join(map(files.history_line, records))
+            with files.naming(path), path.open("a+b") as file:
                 file.seek(0)
                 kept = whole if file.read(len(whole)) == whole else b""
                 if file.seek(0, 2) != len(kept):
@@ -137,21 +137,21 @@ class Folder:
                 file.write(whole[len(kept) :])
             self.written = list(records)
         elif new := records[len(self.written) :]:
-            with layout.naming(path), path.open("ab") as file:
-                file.write(b"".join(map(layout.history_line, new)))
+            with files.naming(path), path.open("ab") as file:
+                file.write(b"".join(map(files.history_line, new)))
             self.written += new
 
     def publish_tables(self, tables: dict[str, Confusion]) -> None:
         if tables and tables != self.tables:
             text = json.dumps({name: {"counts": table.counts, "names": table.names} for name, table in tables.items()})
-            layout.replace(self.path / layout.TABLES, lambda path: path.write_text(text))
+            files.replace(self.path / files.TABLES, lambda path: path.write_text(text))
             self.tables = dict(tables)
 
 
 def find_save(path: str | PathLike[str]) -> Path:
     """The verified save at `path`, or the newest whole one if it is a run folder."""
     folder = Folder(path)
-    if (folder.path / layout.SAVES).is_dir() and (newest := folder.newest_whole()) is not None:
+    if (folder.path / files.SAVES).is_dir() and (newest := folder.newest_whole()) is not None:
         return newest
     found = saves.locate(folder.path)
     saves.verify(found)

@@ -11,16 +11,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from canter import nested
+from canter.core import nested
+from canter.core.errors import RunError
 from canter.data import fingerprint
-from canter.errors import RunError
-from canter.state import plain_name
+from canter.losses.criterion import PerRow, Summed
+from canter.losses.objective import Phase, setting_prefix
+from canter.private.eager import COMPILED_CHILD, plain_name
 
 Settings = dict[str, Any]
 Changes = dict[str, tuple[Any, Any]]  # each setting's value in the run, and now
 TOTALS = ("epochs", "steps")
 SAMPLE_BYTES, CHECKED_BYTES = 1 << 18, 1 << 26  # of each array, that tell new data from old, and one job from another
-_OF_VALIDATION = ("validation data", "validate_every", "best")
 _NOT_MATHS = ("params", "foreach", "fused", "capturable", "param_names")
 
 
@@ -41,7 +42,9 @@ def label(value: Any) -> Any:
         return _call(label(value.func), value.keywords)
     if isinstance(value, nn.Module):
         return _of_module(value, dict(value.named_buffers()))
-    if dataclasses.is_dataclass(value):
+    if isinstance(value, (Summed, PerRow)):
+        return _call(*value.saved_label())
+    if dataclasses.is_dataclass(value):  # the user's, or a public one of canter's
         return _call(type(value).__name__, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
     return getattr(value, "__name__", type(value).__name__)
 
@@ -59,11 +62,11 @@ def _call(name: str, settings: dict[str, Any]) -> str:
 def of_model(model: nn.Module) -> Settings:
     settings: Settings = {}
     for path, module in model.named_modules():
-        if not hasattr(module, "_orig_mod"):
+        if not hasattr(module, COMPILED_CHILD):
             own = [(name, p) for name, p in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(p)]
             sizes = "".join(f" {name} {list(p.shape)}{'' if p.requires_grad else ' frozen'}" for name, p in own)
-            layout = re.sub(r" at 0x\w+", "", module.extra_repr())
-            text = f"{type(module).__name__.removeprefix('FSDP')}({layout})" if layout else _of_module(module, {})
+            arguments = re.sub(r" at 0x\w+", "", module.extra_repr())
+            text = f"{type(module).__name__.removeprefix('FSDP')}({arguments})" if arguments else _of_module(module, {})
             settings[f"model.{plain_name(path)}".rstrip(".")] = text + sizes
     return settings | {"model.dtype": sorted({str(p.dtype) for p in model.parameters()})}
 
@@ -90,6 +93,16 @@ def of_schedule(schedule: Any, key: str) -> Settings:
     return {key: type(inner).__name__} | {f"{key}.{name}": label(value) for name, value in state.items()}
 
 
+def describe(model: nn.Module, phases: dict[str, Phase], others: dict[str, Any]) -> Settings:
+    settings: Settings = {}
+    for name, phase in phases.items():
+        prefix = setting_prefix(name)
+        settings |= {f"{prefix}loss": label(phase.loss)} | of_schedule(phase.schedule, f"{prefix}schedule")
+        settings |= {} if phase.optimizer is None else of_optimizer(phase.optimizer, prefix)
+        settings |= {f"{prefix}every": phase.every} if prefix else {}
+    return settings | {name: label(value) for name, value in others.items()} | of_model(model)
+
+
 def numbers_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each group's rate and like settings."""
     return [
@@ -108,9 +121,10 @@ def is_of_optimizer(key: str) -> bool:
 
 def kind(labelled: str | None) -> str | None:
     """The name of the function or class in a label, inside any of canter's own wrappers."""
-    return labelled and re.sub(r"^((Summed|PerRow)\(criterion=|Objective\(fn=)+", "", labelled).split("(")[0].rstrip(
-        ")"
-    )
+    if labelled is None:
+        return None
+    inner = re.sub(r"^((Summed|PerRow)\(criterion=|Objective\(fn=)+", "", labelled)
+    return inner.split("(")[0].rstrip(")")
 
 
 class Job:
@@ -133,6 +147,21 @@ class Job:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.settings, self.stage = state["settings"], state["stage"]
         self.headings, self.baselines = self.headings | state["headings"], state["baselines"]
+
+    def begin_stage(self, stage: Settings, first_settings: Settings) -> None:
+        self.stage, self.settings = stage, self.settings or first_settings
+
+    def begin_again(self, settings: Settings) -> None:
+        """A change has been accepted, so the run is from now on of this job."""
+        self.settings = settings
+
+    def learn_headings(self, saved: dict[str, Any]) -> None:
+        """From the job of a run whose weights have been loaded."""
+        self.headings |= saved["headings"]
+
+    def note_baseline(self, data: str) -> None:
+        if data not in self.baselines:
+            self.baselines.append(data)
 
     def check_headings(self, tables: dict[str, list[Any]], remember: bool) -> None:
         """A column may be renamed, but not moved."""
@@ -168,25 +197,22 @@ def stage_changes(then: Settings, now: Settings) -> Changes:
     return {key: change for key, change in changes.items() if key not in (*TOTALS, "format")}
 
 
-def what_is_new(then: Settings, now: Settings) -> tuple[bool, bool, bool]:
-    """From one fit to the next: whether anything but the totals is new, the training data, and the validation data."""
-    changed = set(stage_changes(then, now))
-    if "data.sample" in then:  # the whole checksum is taken only with a run_dir, which must change no bit
-        changed -= {"data", "data.loaded"}
-    of_training = [key for key in changed if not key.startswith(_OF_VALIDATION)]
-    return bool(changed), bool(of_training), any(key.startswith("validation data") for key in changed)
-
-
 def _gist(setting: Any) -> Any:
     """Only some releases of torch say whether a norm layer has a bias, which its tensors' names show anyway."""
     return re.sub(r"(Norm\w*\(.*), bias=(True|False)", r"\1", setting) if isinstance(setting, str) else setting
 
 
-def refusal(path: Any, changes: Changes, fit: int | None) -> RunError:
+def refusal(path: Any, changes: Changes, fit: int | None, weights_gone: bool) -> RunError:
     """`fit` is the number of the script's fit that differs, if it has several."""
     shown = {key: change for key, change in changes.items() if key != "data.sample"} or changes
     lines = [f"  {key}: {then} in the run, {now} now" for key, (then, now) in shown.items()]
-    lines[8:] = [f"  and {len(lines) - 8} more"] if len(lines) > 8 else []
+    if len(lines) > 8:
+        lines[8:] = [f"  and {len(lines) - 8} more"]
+    if weights_gone:
+        lines.append(
+            "The weights that the fit before it ended with are no longer kept. A script that uses them to choose its "
+            "data or settings needs every save: canter.Run(path, keep=None)."
+        )
     folder, which = repr(str(path)), f": the script's fit number {fit} differs" if fit else ""
     return RunError(
         "\n".join([

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from canter.confusion import Confusion
-from canter.errors import RunError
-from canter.history import History
-from canter.runs import layout
-from canter.runs.layout import Damaged
+from canter.core.errors import RunError
+from canter.history.confusion import Confusion
+from canter.history.records import History
+from canter.runs import files
+from canter.runs.files import Damaged
 
 
 @dataclass
@@ -24,14 +24,14 @@ class RunView:
     versions: dict[str, Any]
     best_by: str | None
     history: History
-    saves: list[layout.Save]
+    saves: list[files.Save]
 
     @cached_property
     def tables(self) -> dict[str, Confusion]:
         """The confusion matrices as of the newest save."""
-        path = self.path / layout.TABLES
+        path = self.path / files.TABLES
         try:
-            found = layout.parse(layout.read_bytes(path), path) if path.exists() else {}
+            found = files.parse(files.read_bytes(path), path) if path.exists() else {}
             tables = {
                 name: Confusion([list(map(int, row)) for row in t["counts"]], list(map(str, t["names"])))
                 for name, t in found.items()
@@ -59,15 +59,15 @@ def _is_held(folder: Path) -> bool:
     from filelock import FileLock, Timeout
 
     try:
-        with FileLock(folder / layout.LOCK, blocking=False):
+        with FileLock(folder / files.LOCK, blocking=False):
             return False
     except Timeout:
         return True
 
 
 def _records(path: Path) -> list[dict[str, float]]:
-    lines = layout.read_bytes(path).split(b"\n")[:-1] if path.exists() else []  # a live run may be in mid-line
-    records = layout.parse(b"[" + b",".join(line for line in lines if line.strip()) + b"]", path)
+    lines = files.read_bytes(path).split(b"\n")[:-1] if path.exists() else []  # a live run may be in mid-line
+    records = files.parse(b"[" + b",".join(line for line in lines if line.strip()) + b"]", path)
     for record in records:
         kinds = set(map(type, record.values())) if isinstance(record, dict) else {str}
         if not kinds <= {int, float, type(None)} or any(
@@ -80,14 +80,14 @@ def _records(path: Path) -> list[dict[str, float]]:
 
 
 def read(folder: Path) -> RunView:
-    if not (folder / layout.STATUS).exists():
+    if not (folder / files.STATUS).exists():
         raise RunError(f"{folder} holds no canter run." if folder.exists() else f"{folder} does not exist.")
-    status = layout.read_marked(folder / layout.STATUS)
+    status = files.read_marked(folder / files.STATUS)
     if status.get("state") == "running" and not _is_held(folder):
-        status = layout.read_marked(folder / layout.STATUS)  # it may just have ended
+        status = files.read_marked(folder / files.STATUS)  # it may just have ended
         if status.get("state") == "running":
             status |= {"state": "interrupted", "reason": "Its process was killed. Run it again to resume."}
-    history, saves = History(_records(folder / layout.HISTORY)), layout.saves(folder)
+    history, saves = History(_records(folder / files.HISTORY)), files.saves(folder)
     if status.get("saved") and not saves:
         raise Damaged(f"{folder} is damaged: its saves are gone.")
     try:
@@ -100,7 +100,7 @@ def read(folder: Path) -> RunView:
         about = dict(status.get("settings", {})), dict(status.get("versions", {}))
         return RunView(folder, str(status["state"]), str(status["reason"]), plan, *about, best["name"], history, saves)
     except (KeyError, TypeError, ValueError) as error:
-        raise Damaged(f"{folder / layout.STATUS} is damaged.") from error
+        raise Damaged(f"{folder / files.STATUS} is damaged.") from error
 
 
 def setting_rows(runs: list[RunView]) -> list[list[str]]:

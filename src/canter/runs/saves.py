@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from canter.core.errors import RunError
 from canter.distributed.world import World
-from canter.errors import RunError
-from canter.runs import codec, layout, migration
-from canter.runs.layout import Damaged
+from canter.runs import codec, files, migration
+from canter.runs.files import Damaged
 
 MANIFEST, _STATE, _TENSORS, _SHARDS = "manifest.json", "state.json", "tensors.safetensors", "shards"
 
@@ -54,19 +54,19 @@ def write(path: Path, encoded: Encoded, world: World) -> None:
     def finish() -> None:
         shards = {name: [list(tensor.shape), str(tensor.dtype)] for name, tensor in encoder.shards.items()}
         text = json.dumps({"state": state, "shards": shards}, allow_nan=False)
-        if len(text) > layout.MOST_JSON_BYTES:
+        if len(text) > files.MOST_JSON_BYTES:
             raise RunError(
-                f"The state holds over {layout.MOST_JSON_BYTES >> 20} MB of JSON. Keep large things as tensors."
+                f"The state holds over {files.MOST_JSON_BYTES >> 20} MB of JSON. Keep large things as tensors."
             )
         (beside / _STATE).write_text(text, "ascii")
         save_file(codec.storable(encoder.tensors), beside / _TENSORS)
         shutil.copymode(beside / _STATE, beside / _TENSORS)
-        files = sorted(file for file in beside.rglob("*") if file.is_file())
-        with ThreadPoolExecutor(len(files) + 1) as pool:  # the checksums are taken while the disk is busy
-            syncs = [pool.submit(layout.sync, file) for file in files]
-            sums = {file.relative_to(beside).as_posix(): _checksum(file) for file in files}
-            (beside / MANIFEST).write_text(json.dumps({"canter_format": layout.FORMAT, "files": sums}, indent=1))
-            syncs += [pool.submit(layout.sync, item) for item in {beside / MANIFEST, *(file.parent for file in files)}]
+        written = sorted(file for file in beside.rglob("*") if file.is_file())
+        with ThreadPoolExecutor(len(written) + 1) as pool:  # the checksums are taken while the disk is busy
+            syncs = [pool.submit(files.sync, file) for file in written]
+            sums = {file.relative_to(beside).as_posix(): _checksum(file) for file in written}
+            (beside / MANIFEST).write_text(json.dumps({"canter_format": files.FORMAT, "files": sums}, indent=1))
+            syncs += [pool.submit(files.sync, item) for item in {beside / MANIFEST, *(file.parent for file in written)}]
             for done in syncs:
                 done.result()
         _move_in(beside, path)
@@ -88,11 +88,11 @@ def write(path: Path, encoded: Encoded, world: World) -> None:
 def _stranger(path: Path) -> Path | None:
     """A file at or under `path` that canter did not write."""
     try:
-        own = {MANIFEST, *layout.read_marked(path / MANIFEST).get("files", ())}
+        own = {MANIFEST, *files.read_marked(path / MANIFEST).get("files", ())}
     except RunError:
         own = set()
-    files = (file for file in path.rglob("*") if not file.is_dir())
-    return next((f for f in files if f.relative_to(path).as_posix() not in own), None) if path.is_dir() else path
+    present = (file for file in path.rglob("*") if not file.is_dir())
+    return next((f for f in present if f.relative_to(path).as_posix() not in own), None) if path.is_dir() else path
 
 
 def _former(path: Path) -> Path:
@@ -105,7 +105,7 @@ def _move_in(beside: Path, path: Path) -> None:
         remove(_former(path))
         path.rename(_former(path))
     beside.rename(path)
-    layout.sync(path.parent)
+    files.sync(path.parent)
     remove(_former(path))
 
 
@@ -118,11 +118,11 @@ def remove(path: Path) -> None:
 
 
 def verify(path: Path) -> None:
-    files = layout.read_marked(path / MANIFEST).get("files")
+    listed = files.read_marked(path / MANIFEST).get("files")
     present = {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
-    if not isinstance(files, dict) or not {_STATE, _TENSORS} <= files.keys():
+    if not isinstance(listed, dict) or not {_STATE, _TENSORS} <= listed.keys():
         raise Damaged(f"{path / MANIFEST} is damaged.")
-    for name, recorded in files.items():
+    for name, recorded in listed.items():
         sized = name in present and isinstance(recorded, list) and recorded[:1] == [(path / name).stat().st_size]
         if not sized or _checksum(path / name) != recorded:
             raise Damaged(f"{path / name} is damaged: its size or checksum is not what was written.")
@@ -141,10 +141,10 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
     world = world or World(torch.device("cpu"))
 
     def load() -> Any:
-        content = layout.parse(layout.read_bytes(path / _STATE), path / _STATE)
+        content = files.parse(files.read_bytes(path / _STATE), path / _STATE)
         mapped = load_file(path / _TENSORS)  # copied, since the run outlives this file
         tensors = {name: tensor.clone() for name, tensor in mapped.items()}
-        return layout.read_marked(path / MANIFEST)["canter_format"], content["state"], content["shards"], tensors
+        return files.read_marked(path / MANIFEST)["canter_format"], content["state"], content["shards"], tensors
 
     try:
         version, state, shards, tensors = world.lead(load)

@@ -1,1 +1,0 @@
-"""The compiled step: capture by Dynamo, one graph around it, native code by Inductor."""

@@ -1,0 +1,1 @@
+"""Small things that every other part uses: errors, seeds, nested values, batches, progress, signals."""

@@ -1,0 +1,200 @@
+"""The check of graphs: when each is due, and a dry run of it beside the plain step on the batch in hand."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from canter import step
+from canter.core import nested, seeds
+from canter.core.batches import MicroBatch
+from canter.core.snapshot import Snapshot
+from canter.execution.eager import EagerExecutor
+from canter.execution.graphs import check, traces
+from canter.execution.graphs.check import Noise, Results
+from canter.execution.graphs.programs import Call
+from canter.execution.graphs.step_graphs import StepGraphs
+from canter.execution.graphs.traces import CapturedStep
+from canter.kernels.draws import Draws
+from canter.metrics.sums import Sums, count_of, total_of
+from canter.private.eager import plain_name
+from canter.step import MicroBatchOutput, StepRequest, Totals
+
+FIRST_WAIT, GROWTH = 16, 4  # a graph is checked in its first step, and 16, 64, 256, ... steps after that
+_TF32 = 2**-10  # the rounding that a GPU's fp32 convolutions have by default
+
+
+class DryRuns:
+    """Each method returns whether the call may now run, and raises `Disagreement` if it never may."""
+
+    def __init__(self, graphs: StepGraphs) -> None:
+        eager = graphs.eager
+        self.graphs, self.phase, self.plan, self.progress = graphs, graphs.phase, graphs.plan, graphs.progress
+        self.config = replace(graphs.config, waits=True, fast_kernels=False)
+        self.plain = EagerExecutor(self.phase, self.config, eager.model.sums, self.plan, eager.optimizer.stale)
+
+    def _schedule(self) -> dict[str, list[int]]:
+        """For each graph, the steps of its first check and of its next. They are saved with the run."""
+        return self.plan.memory_of(self.phase.name).setdefault("checks", {})
+
+    def steps_until_due(self, call: Call) -> int:
+        """How many steps may run before its next check."""
+        _, next_check = self._schedule().get(call.program.digest, (0, 0))
+        return next_check - (self.progress.step + 1)
+
+    def whole(self, call: Call, captured: CapturedStep, micro_batch: MicroBatch, more: list[Tensor]) -> bool:
+        """`more` is what else the graph writes to."""
+        if self.steps_until_due(call) > 0:
+            return True
+        update, plain, traced = self.graphs.update, self.plain, {}
+        state = self._named(captured.match.held) | _named_sums(plain.model.sums.sums)
+        with_gradient = [at for at, used in enumerate(call.program.returned["used"]) if used]
+        params, states = [captured.params[at] for at in with_gradient], [update.states[at] for at in with_gradient]
+
+        def results(total: Any, states: list[dict[str, Any]], for_hooks: dict[str, Any]) -> Results:
+            return {"the loss": _scalar(total)} | state | self._named_state(params, states) | _named_needs(for_hooks)
+
+        def run_graph() -> Results:
+            traced.update(_dry_run(call))
+            return results(traced["total"], states, traced["for_hooks"])
+
+        def run_plain(noise: Noise) -> Results | None:
+            backward = partial(self._plain_backward, captured, Draws.of(traced["draws"]), noise)
+            request = StepRequest(needs=captured.request.needs)
+            output = step.train_step(plain.model, plain.optimizer, self.config, request, [micro_batch], backward)
+            if output.failed or not output.totals.count:
+                return None
+            own = [self.phase.optimizer.state.get(p, {}) for p in params]
+            return results(output.totals.total, own, output.for_hooks)
+
+        tensors = [*state.values(), *nested.tensors((micro_batch.batch, update.states)), *more]
+        return self._agree(call, tensors, run_graph, run_plain)
+
+    def first_half(self, call: Call, captured: CapturedStep, micro_batch: MicroBatch) -> bool:
+        if self.steps_until_due(call) > 0:
+            return True
+        held, traced = self._named(captured.match.held), {}
+        names = [f"the gradient of {name}" for name in self._named(captured.params)]
+
+        def results(output: MicroBatchOutput, grads: list[Any]) -> Results:
+            named = {name: grad for name, grad in zip(names, grads) if grad is not None}
+            sums = _named_sums({key: _scalar(value) for key, value in output.sums.items()})
+            return sums | named | held | _named_needs(output.for_hooks)
+
+        def run_graph() -> Results:
+            early: dict[int, Tensor] = {}
+            with traces.delivering(lambda grad, at: early.update({at: grad.clone()})):
+                traced.update(_dry_run(call))
+            return results(traced["output"], [early.get(at, grad) for at, grad in enumerate(traced["grads"])])
+
+        def run_plain(noise: Noise) -> Results | None:
+            arguments = self.plain.model, self.config, captured.request._replace(stopwatch=None), micro_batch, False
+            output = self._plain_backward(captured, Draws.of(traced["draws"]), noise, *arguments)
+            numbers = [_scalar(total_of(output.sums, captured.name)), *self.plain.optimizer.grads()]
+            if self.config.scales_loss:  # near its limit, fp16 may overflow in one and not in the other
+                numbers += nested.tensors(traced["grads"])
+            if not count_of(output.sums, captured.name) or not all(each.isfinite().all() for each in numbers):
+                return None
+            return results(output, [p.grad for p in captured.params])
+
+        return self._agree(call, [*held.values(), *nested.tensors(micro_batch.batch)], run_graph, run_plain)
+
+    def second_half(self, call: Call, params: list[Tensor], totals: Totals) -> bool:
+        if self.steps_until_due(call) > 0:
+            return True
+        weights, grads, states = self._named(params), [p.grad for p in params], self.graphs.update.states
+        totals = totals._replace(total=float(totals.total), count=float(totals.count))
+
+        def run_graph() -> Results:
+            _dry_run(call)
+            return weights | self._named_state(params, states)
+
+        def run_plain(noise: Noise) -> Results | None:
+            for p, grad in zip(params, grads):
+                p.grad = grad
+            noise.add_to_gradients(self.plain.optimizer.grads())
+            if not step.clip_and_update(self.plain.optimizer, self.config, StepRequest(), totals).applied:
+                return None
+            return weights | self._named_state(params, [self.phase.optimizer.state[p] for p in params])
+
+        return self._agree(call, [*params, *nested.tensors((grads, states))], run_graph, run_plain)
+
+    def _plain_backward(self, captured: CapturedStep, draws: Draws, noise: Noise, *arguments: Any) -> MicroBatchOutput:
+        """`step.forward_and_backward`, with the graph's random draws."""
+        weights: list[Tensor] = [tensor for tensor in captured.match.held if isinstance(tensor, nn.Parameter)]
+        with noise.on_weights(weights), draws.repeated(), torch.enable_grad():
+            output = step.forward_and_backward(*arguments)
+        noise.add_to_gradients(self.plain.optimizer.grads())
+        return output
+
+    def _agree(self, call: Call, tensors: list[Tensor], run_graph: Any, run_plain: Any) -> bool:
+        """`tensors` are all that either run may change."""
+        failures = self.graphs.eager.optimizer.failures
+        if failures:  # an earlier step has failed on a GPU, and the graph would do nothing
+            return False
+        began, model, device = time.perf_counter(), self.phase.loss_fn.model, self.config.device
+        grads = [(p, p.grad) for p in (*model.parameters(), *self.phase.params())]
+        rounding = max(call.program.rounding, 0 if device.type == "cpu" else _TF32)
+        snapshot = Snapshot([*tensors, *model.buffers(), failures], [self.phase.optimizer])
+
+        def dry(run: Callable[..., Any], *args: Any) -> Any:
+            for p, _ in grads:
+                p.grad = None
+            with seeds.torch_borrowed(device):
+                return run(*args)
+
+        try:
+            with torch.compiler.set_stance("force_eager"):  # what the user has compiled is no reference either
+                could_tell = check.compare(snapshot, partial(dry, run_graph), partial(dry, run_plain), rounding)
+        finally:
+            for p, grad in grads:
+                p.grad = grad
+            self.progress.spend("check", time.perf_counter() - began)
+        if could_tell:
+            now = self.progress.step + 1
+            first, _ = self._schedule().get(call.program.digest, (now, now))
+            self._schedule()[call.program.digest] = [first, now + max(FIRST_WAIT, (GROWTH - 1) * (now - first))]
+        return could_tell
+
+    def _named(self, tensors: list[Tensor]) -> Results:
+        model = self.phase.loss_fn.model
+        names = {id(t): plain_name(name) for name, t in [*model.named_parameters(), *model.named_buffers()]}
+        return {repr(names[id(t)]) if id(t) in names else f"tensor {at} of the step": t for at, t in enumerate(tensors)}
+
+    def _named_state(self, params: list[Tensor], states: list[dict[str, Any]]) -> Results:
+        named = zip(self._named(params), states)
+        return {f"the {key} of {name}": t for name, state in named for key, t in state.items() if isinstance(t, Tensor)}
+
+
+def _dry_run(call: Call) -> Any:
+    """Scratch memory is spoilt before and after, so a graph that reads it too early or keeps it too long is found."""
+    call.program.spoil_scratch()
+    with torch.no_grad():
+        outputs = call.program.run(*call.inputs)
+    call.program.spoil_scratch()
+    return call.program.unflatten(outputs)
+
+
+def _scalar(value: Any) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
+def _named_sums(sums: Sums) -> Results:
+    def name(key: str) -> str:
+        kind, figure = key.split(":", 1)
+        return f"the {kind} of {figure!r}" if kind in ("total", "count") else f"{check.COUNTS}{figure!r} ({kind})"
+
+    return {name(key): value for key, value in sums.items()}
+
+
+def _named_needs(for_hooks: dict[str, Any]) -> Results:
+    """What hooks and other people's metrics get."""
+    return {
+        f"tensor {at} of the {need}": tensor
+        for need, value in for_hooks.items()
+        for at, tensor in enumerate(nested.tensors(value))
+    }

@@ -1,0 +1,94 @@
+"""Hands each step to the executor that the plan names, phase by phase."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from canter.core import seeds
+from canter.core.batches import MicroBatch
+from canter.core.seeds import StepSeeds
+from canter.data.source import Source
+from canter.execution.eager import EagerExecutor
+from canter.execution.executor import Executor
+from canter.execution.failures import Failures
+from canter.execution.fallback import Fallback
+from canter.execution.planner import Planner
+from canter.step import StepOutput, StepRequest, Totals
+
+
+class Runner:
+    def __init__(
+        self,
+        eager: list[EagerExecutor],
+        planner: Planner,
+        failures: Failures,
+        step_seeds: StepSeeds,
+        model_lock: Any,
+        graph_caches: dict[str, Any],
+        show_status: Callable[[str], None],
+    ) -> None:
+        """`eager` has an executor for each phase. `graph_caches` are by phase too, and outlive the fit."""
+        self.eager, self.planner, self.plan, self.failures = eager, planner, planner.plan, failures
+        self.progress, self.seeds, self.model_lock = planner.progress, step_seeds, model_lock
+        self.graph_caches, self.show_status = graph_caches, show_status
+        self.graph: list[Executor] = []  # made when they are first needed, since they import the compiler
+
+    def executors(self) -> Sequence[Executor]:
+        """One for each phase."""
+        if self.plan.compiled and not self.graph:
+            fallback = Fallback(self.plan, self.progress, self.show_status)
+            with fallback.guarding(rehearse=None):
+                from canter.execution.graphs.executor import GraphExecutor
+
+                self.graph = [GraphExecutor(each, self.graph_caches, fallback, self.seeds) for each in self.eager]
+        return self.graph if self.plan.compiled else self.eager
+
+    def burst(
+        self, source: Source, request: StepRequest, most: int, after_step: Callable[[int], bool]
+    ) -> StepOutput | None:
+        """Up to `most` compiled steps back to back, and the last one's output. None if they cannot run so."""
+        self.planner.update()
+        if not self.plan.compiled or len(self.eager) > 1:
+            return None
+        with self.model_lock, seeds.lock:
+            output = self.executors()[0].train_burst(source, request, most, after_step)
+            if output is not None and output.failed:
+                self.failures.skip_or_raise(self.eager[0], output, source.take(1))
+        if output is not None and request.needs:
+            self._feed_outside_metrics(self.eager[0], output)
+        return output
+
+    def step(self, micro_batches: Sequence[MicroBatch | None], request: StepRequest) -> StepOutput | None:
+        """One step: an update by each phase that is due. None if it was not finite, and was skipped."""
+        number, seed = self.progress.step + 1, self.seeds.for_step(self.progress.attempts)
+        due = [at for at, each in enumerate(self.eager) if number % each.phase.every == 0]
+        outputs = []
+        with self.model_lock, seeds.lock:
+            request.lap(None)
+            undo = self.failures.prepare_undo([self.eager[at] for at in due[:-1]])
+            for order, at in enumerate(due):
+                seed = seeds.derive(seed, order) if order else seed
+                output = self.executors()[at].train_step(micro_batches, request, seed)
+                if output.failed:
+                    undo()
+                    self.failures.skip_or_raise(self.eager[at], output, micro_batches)
+                    return None
+                outputs.append(output)
+        self.failures.note_success()
+        for at, output in zip(due, outputs) if request.needs else ():
+            self._feed_outside_metrics(self.eager[at], output)
+        return outputs[0] if len(outputs) == 1 else _joined(outputs)
+
+    def _feed_outside_metrics(self, executor: EagerExecutor, output: StepOutput) -> None:
+        """Metrics that are not canter's cannot run inside the step, so they get its outputs afterwards."""
+        for part in output.parts:
+            seen = part.for_hooks
+            executor.model.sums.add_outputs(
+                seen.get("output"), seen.get("target"), part.output_kind, executor.phase.name
+            )
+
+
+def _joined(outputs: list[StepOutput]) -> StepOutput:
+    """Of several phases, or of none: hooks are told the sum of the losses, and see what the last phase saw."""
+    rows = outputs[0].totals.rows if outputs else 0
+    totals = Totals(sum(output.totals.mean for output in outputs), 1, rows, summed=False)
+    return StepOutput(totals, True, outputs[-1].for_hooks if outputs else {}, [])

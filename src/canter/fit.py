@@ -1,0 +1,292 @@
+"""One call of `fit`: open the data, resume, set the process up for training, run the loop, and put it all back."""
+
+import logging
+import math
+import platform
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import canter
+from canter import display, loop, schedules
+from canter.arguments import FitArguments
+from canter.core import seeds
+from canter.core.determinism import deterministic
+from canter.core.seeds import StepSeeds
+from canter.core.tensors import has_lazy_layers
+from canter.data.source import Source
+from canter.display.base import Display
+from canter.execution.failures import Failures
+from canter.execution.planner import Planner
+from canter.execution.runner import Runner
+from canter.history import best
+from canter.history.records import Record
+from canter.hooks.stopping import EarlyStop
+from canter.kernels import eager as eager_kernels
+from canter.losses.torch_losses import LabelRange
+from canter.optim import stepping
+from canter.parts import Parts
+from canter.private.eager import watch_workers
+from canter.runs import stages
+from canter.runs.checkpointer import Checkpointer
+from canter.runs.fits import End
+from canter.runs.job import Settings
+from canter.state import modes
+from canter.state.recording import Recorder
+from canter.step import StepConfig
+
+log = logging.getLogger("canter")
+
+
+def fit(parts: Parts, arguments: FitArguments, yields: bool) -> Generator[Record, None, None]:
+    """With `yields`, the caller gets each record, as from `iterate`."""
+    state, script, screen = parts.state, parts.script, _screen(parts)
+    parts.stop.clear()
+    parts.hooks.claim()
+    script.note_first_settings()
+    parts.join_processes()
+    # Lazy layers make their weights in the first step. As in a plain loop, the user's own seed decides them.
+    lazy_seed = parts.world.lead(lambda: int(torch.randint(2**32, ()))) if has_lazy_layers(state.model) else None
+
+    with ExitStack() as until_the_end:
+        with seeds.borrowed(parts.world.device):
+            source, val = _open_data(parts, arguments, until_the_end)
+            stage = stages.describe(source, val, arguments.settings(), is_saved=parts.writer.run is not None)
+            until_the_end.enter_context(screen.noting() if parts.shows else nullcontext())
+            until_the_end.callback(screen.end)
+            until_the_end.enter_context(parts.writer.holding())
+            place = script.resume(stage)
+            parts.check_headings(source, remember=True)
+            parts.check_headings(val)
+            other_validation = script.note_validation(val)
+            if place.end is None:
+                run, new_validation = _prepare(
+                    parts, arguments, source, val, screen, stage, other_validation, lazy_seed, yields
+                )
+
+        start = {"validates": val is not None, "resumed": place.resumed}
+        if place.end is not None:
+            yield from _replay(parts, place.end, screen, start, yields)
+            return
+
+        saves_first = not run.finished and script.note_fit(stage, place.resumed)
+        running = run.checkpointer.running(lambda: run.finished, _about(parts), place.resumed, saves_first)
+        until_the_end.enter_context(running)
+        records = loop.run(run, start | {"new_validation": new_validation, "replayed": False})
+        with script.fitting():
+            while (record := _train_until_record(parts, screen, records, yields)) is not None:
+                yield from _hand_over(parts, run.checkpointer, record)
+
+
+def _screen(parts: Parts) -> Display:
+    def running_loss() -> float | None:
+        return parts.state.sums.mean(parts.phases[0].name) if parts.world.size == 1 else None
+
+    kind = display.choose() if parts.shows else Display
+    return kind(parts.state.progress, parts.state.history, running_loss)
+
+
+def _open_data(parts: Parts, arguments: FitArguments, until_the_end: ExitStack) -> tuple[Source, Source | None]:
+    with parts.state.modes.training(trial=True):  # whether a batch may have one row depends on BatchNorm's mode
+        source = parts.open_for_fit(arguments.train, arguments.batch_size, arguments.shuffle, arguments.val_batch_size)
+        until_the_end.callback(source.close)
+        if arguments.val is None:
+            return source, None
+        val = parts.open_for_reading(arguments.val, arguments.val_batch_size)
+        until_the_end.callback(val.close)
+        return source, val
+
+
+def _prepare(
+    parts: Parts,
+    arguments: FitArguments,
+    source: Source,
+    val: Source | None,
+    screen: Display,
+    stage: Settings,
+    other_validation: bool,
+    lazy_seed: int | None,
+    yields: bool,
+) -> tuple[loop.Fit, bool]:
+    """Bring the state in line with this call. Returns what the loop needs, and whether the validation data is new."""
+    state, script, progress = parts.state, parts.script, parts.state.progress
+    config = _step_config(parts, arguments)
+    change = stages.compare(script.job.stage, stage, other_validation)
+    source = state.use_data(source, change.new_data)
+    total = _total_steps(parts, arguments, source)
+    endless = arguments.epochs is None and arguments.steps is None
+    planner = Planner(state.plan, parts.phases, config, progress, total, endless)
+    names, counts_skips = [phase.name for phase in parts.phases], config.skips_nonfinite or config.scales_loss
+    recorder = Recorder(state, parts.hooks, parts.optimizer_modes, names, counts_skips)
+    new_validation = change.new_validation and val is not None
+
+    if loop.totals_reached(progress, arguments.epochs, arguments.steps):
+        script.note_nothing_to_do(counted_in_steps=arguments.steps is not None)
+        new_validation = False
+    else:
+        if progress.attempts and not script.has_trained:
+            log.info("Resuming at epoch %d, step %d.", progress.epoch + 1, progress.step)
+        # A run that merely goes on must have the history of one that never stopped, so its closing record is withdrawn.
+        # The record stands where the script has finished one fit and asks for another.
+        only_goes_on = change.same_call or not (script.has_trained or script.has_finished_a_fit)
+        recorder.reopen(withdraw=only_goes_on and not change.anything)
+        script.job.begin_stage(stage, script.first_settings)
+        recorder.watch_for_best(*_deciding_figure(parts, arguments), forget=new_validation)
+        _start_schedules(parts, total)
+        planner.start(parts.compile, change.new_data)
+        screen.start(total)
+
+    for phase in parts.phases:
+        phase.loss_fn.expect_labels(_label_ranges(source, val))
+    eager = parts.eager_executors(config, planner.see_loss)
+    step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
+    failures = Failures(eager, state.scaler, progress, state.plan)
+    runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), parts.graph_caches, screen.status)
+
+    def validate() -> Any:
+        assert val is not None
+        return parts.evaluate(runner.executors(), val, state.val_sums, parts.stop)
+
+    return loop.Fit(
+        epochs=arguments.epochs,
+        steps=arguments.steps,
+        validate_every=arguments.validate_every,
+        profile=arguments.profile,
+        config=config,
+        state=state,
+        progress=progress,
+        phases=parts.phases,
+        source=source,
+        runner=runner,
+        validate=None if val is None else validate,
+        recorder=recorder,
+        hooks=parts.hooks,
+        checkpointer=Checkpointer(parts.writer, failures.wait, yields),
+        display=screen,
+        stop=parts.stop,
+    ), new_validation
+
+
+def _step_config(parts: Parts, arguments: FitArguments) -> StepConfig:
+    config = replace(parts.config, skips_nonfinite=arguments.nonfinite == "skip")
+    return replace(config, waits=not _may_run_ahead(parts, config))
+
+
+def _may_run_ahead(parts: Parts, config: StepConfig) -> bool:
+    """Not waiting for a GPU is part of the compiled path there, which only compile=True picks."""
+    if config.device.type != "cuda" or parts.compile is not True:
+        return False
+    has_closure = any(stepping.takes_closure(phase.optimizer) for phase in parts.phases)
+    return not (has_closure or config.skips_nonfinite or config.scales_loss or config.world.size > 1)
+
+
+def _total_steps(parts: Parts, arguments: FitArguments, source: Source) -> int | None:
+    """The step at which this fit will end, if that is known."""
+    totals = [] if arguments.steps is None else [arguments.steps]
+    unknown, length = parts.world.greatest(source.length is None, source.length or 0)
+    if arguments.epochs is not None and not unknown:
+        progress, accumulate = parts.state.progress, parts.config.accumulate
+        rest_of_epoch = math.ceil(max(0, length - source.position) / accumulate)
+        later_epochs = arguments.epochs - progress.epoch - 1
+        totals.append(progress.step + rest_of_epoch + later_epochs * math.ceil(length / accumulate))
+    return min(totals, default=None)
+
+
+def _deciding_figure(parts: Parts, arguments: FitArguments) -> tuple[str | None, int]:
+    """The figure that decides the best weights, and its direction: as asked, or as early stopping has it."""
+    if arguments.best is None and arguments.val is None:
+        return None, 1
+    for hook in parts.hooks.all if arguments.best is None else ():
+        if isinstance(hook, EarlyStop) and hook.monitor.startswith("val/"):
+            return hook.monitor, hook.sign
+    name = arguments.best or "val/loss"
+    return name, best.direction(name, arguments.best_mode)
+
+
+def _start_schedules(parts: Parts, total: int | None) -> None:
+    progress = parts.state.progress
+    for phase in parts.phases:
+        if not progress.attempts:
+            schedules.refuse_spent_rate(phase.schedule, phase.optimizer)
+        if not progress.attempts and (progress.step or progress.epoch):  # `load_weights` has said where to start
+            phase.schedule.jump(progress)
+        phase.schedule.start(progress, total)
+
+
+def _label_ranges(source: Source, val: Source | None) -> tuple[LabelRange, ...]:
+    found = {"labels": source.label_range(), "validation labels": None if val is None else val.label_range()}
+    return tuple(
+        LabelRange(*each, f"The {what} run from {each[0]} to {each[1]}. ") for what, each in found.items() if each
+    )
+
+
+def _about(parts: Parts) -> dict[str, Any]:
+    """What `canter show` and `canter report` say of the run."""
+    versions = {"canter": canter.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
+    machine = {"device": str(parts.world.device), "threads": torch.get_num_threads(), "processes": parts.world.size}
+    return {"settings": parts.script.job.settings | parts.script.job.stage, "versions": versions | machine}
+
+
+def _train_until_record(parts: Parts, screen: Display, records: Iterator[Record], yields: bool) -> Record | None:
+    """Up to the next record that the caller is to see, or to the end."""
+    with _training(parts, screen), parts.script.counting_steps():
+        record = next((record for record in records if yields), None)
+        if record is None and parts.stop.signal:  # it came after the last step
+            parts.stop.leave(parts.stop.signal)
+    return record
+
+
+def _hand_over(parts: Parts, checkpointer: Checkpointer, record: Record) -> Iterator[Record]:
+    """Give the caller of `iterate` a record. If it leaves the loop there, a rerun gives it that record again."""
+    checkpointer.pause()
+    parts.script.note_end(broken_off=True)
+    try:
+        yield record
+    except GeneratorExit:
+        checkpointer.save()
+        parts.script.note_left_early()
+        checkpointer.go_on()
+        raise
+    checkpointer.go_on()
+
+
+def _replay(parts: Parts, end: End, screen: Display, start: dict[str, Any], yields: bool) -> Iterator[Record]:
+    """A fit that the run has left behind. The trainer is already as it ended."""
+    log.info("The run in %s is already past this fit.", parts.writer.folder.path)
+    records = parts.state.history.records
+    latest = records[-1] if records else None
+    if parts.script.weights == "own":
+        with _training(parts, screen):
+            parts.hooks.call("on_start", **start, new_validation=False, replayed=True)
+            if not end.broken_off:
+                parts.hooks.call("on_end", record=latest)
+    parts.script.note_end()
+    if yields and end.broken_off and latest is not None:
+        yield latest
+
+
+@contextmanager
+def _training(parts: Parts, screen: Display) -> Iterator[None]:
+    """All that training changes about the process and the model. It is put back whenever the caller has control."""
+    watch_workers()
+    with ExitStack() as stack:
+        for module in parts.state.modules.values():
+            stack.callback(module.note_numbers)
+        stack.enter_context(parts.stop.listening())
+        stack.enter_context(deterministic())
+        stack.enter_context(parts.on_device())
+        stack.enter_context(seeds.borrowed(parts.world.device))
+        if "preprocess" in parts.other_modules:
+            stack.enter_context(modes.evaluating(parts.other_modules["preprocess"]))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(parts.state.modes.training())
+        stack.enter_context(parts.optimizer_modes.training())
+        stack.enter_context(screen.showing())
+        stack.enter_context(eager_kernels.session())
+        for phase in parts.phases:
+            stack.callback(stepping.hand_back, phase.optimizer)
+        parts.state.take_up_changes(new_epoch=True)
+        yield

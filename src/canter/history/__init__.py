@@ -1,0 +1,1 @@
+"""Records, the best of them, tables and plots. Nothing here imports torch."""

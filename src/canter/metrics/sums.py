@@ -1,0 +1,199 @@
+"""Running sums. A mean travels as its total and its count, and is divided only when it is reported."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from canter.core import nested
+from canter.core.errors import call_user
+from canter.history.confusion import Confusion
+from canter.history.records import Figures
+from canter.losses.function import LossOutput
+from canter.losses.objective import figure_prefix
+from canter.metrics import labels
+from canter.metrics.foreign import Function, TorchMetric
+from canter.metrics.ready import ClassMetric, Metric
+
+Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric; tensors or numbers
+
+
+def total_of(sums: Sums, name: str) -> Any:
+    return sums.get(f"total:{name}", 0.0)
+
+
+def count_of(sums: Sums, name: str) -> Any:
+    return sums.get(f"count:{name}", 0)
+
+
+def add_sums(sums: Sums, more: Sums) -> Sums:
+    if not sums:
+        return more
+    return {**sums, **{key: sums[key] + value if key in sums else value for key, value in more.items()}}
+
+
+def only_if(condition: Any, sums: Sums) -> Sums:
+    """`sums`, or nothing. In a graph the condition is a tensor, and nothing is zeros."""
+    if isinstance(condition, Tensor):
+        return {key: torch.where(condition, value, 0) for key, value in sums.items()}
+    return sums if condition else {}
+
+
+def as_double(scalar: Tensor) -> Tensor:
+    return scalar.detach().double().reshape(())
+
+
+class MetricSums:
+    """The figures of one pass over data, or of the steps since the last record."""
+
+    def __init__(self, metrics: Mapping[str, Any], device: torch.device, optional: bool = False) -> None:
+        self.device, self.optional = device, optional  # optional: a loss may give no outputs for the metrics
+        self.sums: dict[str, Tensor] = {}
+        self.views: dict[str, Any] = {}  # the same memory, for adding plain numbers without a call into torch
+        self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
+        # Other people's metrics run outside the compiled step, on the outputs that it hands back.
+        self.objects = {name: TorchMetric(m, device) for name, m in metrics.items() if hasattr(m, "metric_state")}
+        rest = {name: metric for name, metric in metrics.items() if name not in self.metrics | self.objects}
+        self.functions = {name: Function(name, function) for name, function in rest.items()}
+        self.needs = frozenset({"output", "target"} if self.objects or self.functions else ())
+
+    def measure(self, result: LossOutput, name: str, number: Callable[[Tensor], Any]) -> Sums:
+        """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
+        loss, count = number(result.loss), number(result.count) if isinstance(result.count, Tensor) else result.count
+        sums = {f"total:{name}": loss if result.summed else loss * count, f"count:{name}": count}
+        prefix = figure_prefix(name)
+        for key, value in result.logs.items():
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise ValueError(f"The logged value {key!r} must be a scalar, but has shape {tuple(value.shape)}.")
+                value = number(value)
+            sums[f"total:{prefix}{key}"], sums[f"count:{prefix}{key}"] = value * count, count
+        if result.output is None or result.target is None:
+            if not self.optional and (self.metrics or self.needs):
+                raise ValueError("Metrics need outputs and targets: return canter.Loss(mean, output=..., target=...).")
+            return sums
+        for key, metric in self.metrics.items():
+            output, target = nested.on_tensors(Tensor.detach, (result.output, result.target))
+            if type(metric).__module__ == Metric.__module__ and not all(
+                isinstance(t, Tensor) for t in (output, target)
+            ):
+                raise ValueError(
+                    f"The metric {key!r} needs one tensor as output and one as target. Pick them in an objective: "
+                    "canter.Loss(mean, output=..., target=...)."
+                )
+            if not isinstance(metric, ClassMetric):
+                sums[f"metric:{prefix}{key}"] = call_user(metric.sums, output, target)
+                continue
+            classes = labels.read(output, target, metric.options, result.facts, f"The metric {key!r}")
+            stray = False if classes.stray is None else number(classes.stray)
+            if isinstance(stray, Tensor):  # a graph cannot raise. Its step fails, and is run again eagerly
+                sums[f"total:{name}"] = torch.where(stray > 0, torch.nan, sums[f"total:{name}"])
+            elif stray:
+                raise ValueError(f"The metric {key!r} {classes.complaint}")
+            if type(metric).sums is ClassMetric.sums:
+                sums[f"metric:{prefix}{key}"] = metric.class_sums(classes)
+            else:
+                sums[f"metric:{prefix}{key}"] = call_user(metric.sums, classes.scores, classes.labels)
+            if classes.beyond_probabilities is not None:
+                sums[f"outside:{prefix}{key}"] = classes.beyond_probabilities
+        return sums
+
+    def add_outputs(self, output: Any, target: Any, kind: str | None, name: str) -> None:
+        """Feed the metrics that are not canter's. `kind` is what the loss showed the output to be."""
+        if output is None or target is None or not self.needs:
+            return
+        output, target = nested.handed_out((output, target))
+        for metric in self.objects.values():
+            metric.update(output, target, kind)
+        for key, function in self.functions.items():
+            if mean := function.update(output, target, f"{figure_prefix(name)}{key}"):
+                self.add({f"total:{figure_prefix(name)}{key}": mean[0], f"count:{figure_prefix(name)}{key}": mean[1]})
+
+    def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
+        if key not in self.sums:
+            self.sums[key] = torch.zeros(shape, dtype=torch.float64, device=self.device)
+            if self.device.type == "cpu":
+                self.views[key] = self.sums[key].view(-1).numpy().data
+        return self.sums[key]
+
+    def add(self, sums: Sums) -> None:
+        for key, value in sums.items():
+            if key in self.views and not isinstance(value, Tensor):
+                self.views[key][0] += value
+            else:
+                self.slot(key, getattr(value, "shape", ())).add_(value)
+
+    def figures(self, gather: Callable[[Any], list[Any]], losses: list[str]) -> Figures:
+        """The figures so far, over the processes that `gather` reaches. With several losses, "loss" is their sum."""
+        sums: Sums = {}
+        for part in gather({key: value.cpu() for key, value in self.sums.items()}):
+            sums = add_sums(sums, part)
+        figures = Figures()
+        # Losses first, then metrics as given, then the rest by name: the sums' own order depends on the plan.
+        places = {name: place for place, name in enumerate([*losses, *self.metrics])}
+        for key in sorted(sums, key=lambda key: (places.get(key.split(":", 1)[1], len(places)), key)):
+            value = sums[key]
+            kind, name = key.split(":", 1)
+            if kind == "total" and sums[f"count:{name}"]:
+                figures[name] = float(value / sums[f"count:{name}"])
+            elif kind == "metric" and value.any():
+                if not sums.get(f"outside:{name}", 1):
+                    raise ValueError(
+                        f"The metric {name!r} takes its scores for logits, but all of them lie between 0 and 1. "
+                        + labels.THRESHOLD_ADVICE
+                    )
+                figure = self.metrics[name if name in self.metrics else name.split("/", 1)[1]].compute(value)
+                if isinstance(figure, Confusion):
+                    figures.tables[name] = figure
+                    figures.update({name: figure.accuracy} | {f"{name}/{k}": v for k, v in figure.averages.items()})
+                else:
+                    figures[name] = float(figure)
+        if found := [figures[name] for name in losses if name in figures]:
+            figures["loss"] = sum(found)
+        for function in self.functions.values():
+            figures.update(function.figures(gather))
+        for name, metric in self.objects.items() if figures else ():
+            figures.update(metric.figures(name))
+        return figures
+
+    def mean(self, name: str) -> float | None:
+        """One running mean, on this process."""
+        count = float(self.sums.get(f"count:{name}", 0))
+        return float(self.sums[f"total:{name}"]) / count if count else None
+
+    def clear_sums(self) -> None:
+        for total in self.sums.values():
+            total.zero_()  # in place: a compiled step holds these tensors
+
+    def clear(self) -> None:
+        self.clear_sums()
+        for metric in (self.objects | self.functions).values():
+            metric.clear()
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """A wrapper such as torchmetrics' `MinMaxMetric` remembers each figure. In here, it does not."""
+        before = [metric.state_dict() for metric in self.objects.values()]
+        yield
+        for metric, state in zip(self.objects.values(), before):
+            metric.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        foreign = {name: metric.state_dict() for name, metric in (self.objects | self.functions).items()}
+        return {"sums": self.sums, "foreign": foreign}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
+        known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
+        self.add(known)
+        for name, metric in (self.objects | self.functions).items():
+            if name in state["foreign"]:
+                metric.load_state_dict(state["foreign"][name])
+        for index, metric in enumerate(self.objects.values()):  # format 1 knows them by their places
+            metric.load_state_dict(state.get("by place", {}).get(index, {}))
+
+    def _knows(self, name: str) -> bool:
+        return name in self.metrics or name.partition("/")[2] in self.metrics

@@ -1,0 +1,168 @@
+"""A trainer's parts, which outlive each `fit`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from canter import data, evaluate, schedules
+from canter.core.signals import StopRequest
+from canter.core.tensors import buffers_kept
+from canter.data.columns import Placement
+from canter.data.rows import Arrays
+from canter.data.source import Context, Source
+from canter.execution.eager import EagerExecutor
+from canter.execution.executor import BoundPhase, Executor
+from canter.history.records import Figures
+from canter.hooks.base import Hooks
+from canter.losses.criterion import unwrapped
+from canter.losses.function import LossFn
+from canter.losses.objective import Objective, Phase
+from canter.metrics.sums import MetricSums
+from canter.optim.modes import OptimizerModes
+from canter.optim.scaler import LossScaler
+from canter.runs import job
+from canter.runs.fits import Calls
+from canter.runs.folder import Run
+from canter.runs.script import Script
+from canter.runs.writer import RunWriter
+from canter.state import modes
+from canter.state.train_state import TrainState
+from canter.step import StepConfig
+
+_READING_BATCH_SIZE = 64  # if no fit has given one
+
+
+class Parts:
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        phases: dict[str, Phase],
+        preprocess: Any,
+        metrics: Mapping[str, Any],
+        hooks: Hooks,
+        config: StepConfig,
+        run: Run | None,
+        seed: int,
+        compile: bool | str,
+        shows: bool,
+        settings: dict[str, Any],
+    ) -> None:
+        """`settings` are the arguments that make this job what it is, apart from the model and the phases."""
+        self.config, self.world, self.hooks, self.stop = config, config.world, hooks, StopRequest()
+        self.seed, self.compile, self.shows = seed, compile, shows and config.world.leads
+        self.phases = [_bind(name, phase, model, preprocess, alone=len(phases) == 1) for name, phase in phases.items()]
+        self.other_modules = _other_modules(phases, preprocess)
+        optimizers = {name: phase.optimizer for name, phase in phases.items() if phase.optimizer is not None}
+        _move([model, *self.other_modules.values()], list(optimizers.values()), config.device)
+        self.optimizer_modes = OptimizerModes(list(optimizers.values()))
+
+        # With several phases, or a separate loss for validation, some loss may give the metrics no outputs.
+        evaluated_apart = any(
+            isinstance(each.loss, Objective) and each.loss.eval is not None for each in phases.values()
+        )
+        self.new_sums = partial(MetricSums, dict(metrics), config.device, len(phases) > 1)
+        sums = MetricSums(metrics, config.device, optional=len(phases) > 1 or evaluated_apart)
+
+        this_job, fits = job.Job(partial(job.describe, model, phases, settings)), Calls()
+        more: dict[str, Any] = {f"schedule:{phase.name}": phase.schedule for phase in self.phases}
+        more |= {f"hook:{name}": hook for name, hook in hooks.stateful().items()}
+        more |= {"optimizer modes": self.optimizer_modes, "job": this_job, "fits": fits}
+        scaler = LossScaler(config.scales_loss)
+        self.state = TrainState(self.world, model, self.other_modules, optimizers, scaler, sums, self.new_sums(), more)
+        self.writer = RunWriter(run, self.state, fits)
+        self.script = Script(self.writer, this_job, self.phases, config.sharded)
+
+        self.graph_caches: dict[str, Any] = {}
+        self.fit_batch_size: int | None = None  # the latest fit's, for validation
+        self.joined = False
+
+    def open_for_fit(self, given: Any, batch_size: int | None, shuffle: bool, val_batch_size: int | None) -> Source:
+        norms = any(module.training and modes.is_batch_norm(module) for module in self.state.model.modules())
+        context = Context(self._placement(), self.world, self.seed, True, bool(shuffle), no_lone_row=norms)
+        source = data.open_source(given, batch_size, context)
+        self.fit_batch_size = val_batch_size or source.batch_size or self.fit_batch_size
+        return source
+
+    def open_for_reading(self, given: Any, batch_size: int | None, predicting: bool = False) -> Source:
+        size = batch_size or self.fit_batch_size or self.script.loaded_batch_size or _READING_BATCH_SIZE
+        context = Context(self._placement(), self.world, self.seed, predicting=predicting)
+        return data.open_source(given, size if data.is_rows(given) else None, context)
+
+    def _placement(self) -> Placement:
+        for phase in self.phases:
+            phase.loss_fn.read_dtype()
+        return Placement(self.world.device, self.phases[-1].loss_fn.data_dtype())
+
+    def check_headings(self, source: Source | None, remember: bool = False) -> None:
+        if isinstance(source, Arrays):
+            self.script.job.check_headings(source.columns.headings, remember)
+
+    def eager_executors(
+        self, config: StepConfig, see_loss: Callable[[str, Tensor], None] | None = None
+    ) -> list[EagerExecutor]:
+        state = self.state
+        return [EagerExecutor(phase, config, state.sums, state.plan, state.stale, see_loss) for phase in self.phases]
+
+    def evaluate(
+        self, executors: Sequence[Executor], source: Source, sums: MetricSums, stop: StopRequest | None
+    ) -> Figures | None:
+        with self.evaluating():
+            return evaluate.evaluate(executors, source, self.config, sums, self.hooks, stop)
+
+    @contextmanager
+    def evaluating(self, sampling: bool = False) -> Iterator[None]:
+        """Everything in eval mode, and afterwards as it was."""
+        model = self.state.model
+        with ExitStack() as stack:
+            stack.enter_context(modes.lock(model))
+            stack.enter_context(self.on_device())
+            stack.enter_context(self.optimizer_modes.evaluating())
+            stack.enter_context(modes.evaluating(nn.ModuleList(self.other_modules.values())))
+            stack.enter_context(modes.evaluating(model, sampling and not self.state.modes.active))
+            if self.world.size > 1:
+                stack.enter_context(buffers_kept(model))
+                self.world.copy_from_leader(list(model.buffers()))  # one model is evaluated: the one that is saved
+            yield
+
+    def join_processes(self) -> None:
+        """Once: give every process the first one's weights, and split them if asked to."""
+        if not self.joined and self.world.size > 1:
+            modules = [self.state.model, *self.other_modules.values()]
+            self.world.copy_from_leader([t for module in modules for t in (*module.parameters(), *module.buffers())])
+            if self.config.sharded:
+                from canter.distributed import sharding
+
+                sharding.shard(self.state.model, list(self.state.optimizers.values()), self.world)
+        self.joined = True
+
+    def on_device(self) -> Any:
+        return torch.cuda.device(self.world.device) if self.world.device.type == "cuda" else nullcontext()
+
+
+def _bind(name: str, phase: Phase, model: nn.Module, preprocess: Any, alone: bool) -> BoundPhase:
+    loss_fn, schedule = LossFn(model, phase.loss, preprocess), schedules.bind(phase.schedule, phase.optimizer)
+    return BoundPhase(name, loss_fn, phase.optimizer, schedule, phase.every, alone)
+
+
+def _other_modules(phases: dict[str, Phase], preprocess: Any) -> dict[str, nn.Module]:
+    """Modules besides the model, which move to its device and are saved with it."""
+    named = {"preprocess": preprocess}
+    for name, phase in phases.items():
+        named[f"criterion:{name}"] = phase.loss.fn if isinstance(phase.loss, Objective) else unwrapped(phase.loss)
+    return {name: module for name, module in named.items() if isinstance(module, nn.Module)}
+
+
+def _move(modules: list[nn.Module], optimizers: list[Optimizer], device: torch.device) -> None:
+    """Modules move in place, so optimizers keep their parameters, but their state must follow."""
+    for module in modules:
+        if any(tensor.device != device for tensor in [*module.parameters(), *module.buffers()]):
+            module.to(device)
+    for optimizer in optimizers:
+        for p, entries in optimizer.state.items():
+            entries.update({k: v.to(p.device) for k, v in entries.items() if isinstance(v, Tensor) and v.dim()})

@@ -1,0 +1,132 @@
+"""Captures Python code as a graph under guards, and finds what such a graph would miss."""
+
+import logging
+import traceback
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from canter.core.errors import CompileError
+from canter.private import tracing
+
+
+def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
+    tensor._dynamo_static_indices = set(range(tensor.dim())) - set(varying)  # type: ignore[attr-defined]
+
+
+_ADVICE = ("warning_once", "info_once")  # Hugging Face adds these to Logger; a graph need not repeat them
+
+
+class Guarded:
+    """Calls `fn` through Dynamo, which hands each new graph to `backend` and from then on checks its guards.
+
+    Floats are inputs of the graph from the first call, so that no graph depends on what was captured before it.
+    """
+
+    def __init__(self, fn: Any, backend: Callable[..., Any], recurrent: dict[str, Any]) -> None:
+        import torch._dynamo
+        from torch.fx.experimental import _config as shapes
+
+        # Dynamo keeps its graphs on the code object: a copy keeps them apart from other trainers'.
+        own = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, None, fn.__closure__)
+        self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        self.known = torch._dynamo.run(own)
+        self.recurrent = recurrent
+        weakref.finalize(self, torch._dynamo.reset_code, own.__code__).atexit = False
+        self.settings: list[tuple[Any, dict[str, Any]]] = [
+            (shapes, {"use_duck_shape": False}),
+            (torch._dynamo.config, {
+                "allow_rnn": True, "skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True,
+                "specialize_float": False, "recompile_limit": 64, "suppress_errors": False,
+                "ignore_logging_functions": {getattr(logging.Logger, name, None) for name in _ADVICE} - {None},
+            }),
+        ]  # fmt: skip
+
+    def __call__(self, *args: Any) -> Any:
+        """`fn` must return None when it is not being traced: that is how a failed guard shows."""
+        vars(torch._VF).update(self.recurrent)
+        try:
+            if (result := self.known(*args)) is not None:
+                return result
+            with ExitStack() as stack, tracing.quietly():
+                for config, values in self.settings:
+                    stack.enter_context(config.patch(values))
+                return self.call(*args)
+        finally:
+            for name in self.recurrent:
+                del vars(torch._VF)[name]
+
+
+def refuse_effects(module: fx.GraphModule) -> None:
+    """In a backend: raise if the traced code does anything that running its graph alone would not."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects = InstructionTranslator.current_tx().output.side_effects
+    for changed in effects._get_modified_vars():
+        is_ours = type(changed).__name__ == "TorchFunctionModeStackVariable"
+        if "Existing" in type(changed.mutation_type).__name__ and not is_ours and not _put_back(changed, effects):
+            raise CompileError(f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)")
+    for node in module.graph.nodes:
+        if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
+            raise CompileError("the model or loss draws from Python's random module")
+        if "checkpoint" in str(node.target) and node.op == "call_function":
+            raise CompileError("the model recomputes activations to save memory, which one graph would undo")
+
+
+def objects_read() -> frozenset[int]:
+    """In a backend: the ids of the objects, lists and dicts that the traced code looked into."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return frozenset(InstructionTranslator.current_tx().output.side_effects.id_to_variable)
+
+
+def _put_back(variable: Any, effects: Any) -> bool:
+    """Whether an object's attributes end as they began, as a context variable's do."""
+    stores, owner = effects.store_attr_mutations.get(variable, {}), getattr(variable, "value", None)
+    if not stores or isinstance(owner, (dict, list, set, deque)):
+        return False
+    return all(
+        new.is_python_constant() and new.as_python_constant() is getattr(owner, name, ...)
+        for name, new in stores.items()
+    )
+
+
+def _kind(variable: Any) -> str:
+    return type(variable.value).__name__ if hasattr(variable, "value") else "variable"
+
+
+def is_float(placeholder: fx.Node) -> bool:
+    """Whether this input is a Python float that Dynamo wrapped in a tensor."""
+    return placeholder.meta["grapharg"].pass_arg_as_tensor
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def symbol(size: Any) -> str | None:
+    return str(size.node._expr) if isinstance(size, torch.SymInt) else None
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    return "RecompileLimit" in type(error).__name__
+
+
+def frames_being_read(error: BaseException) -> list[traceback.FrameSummary]:
+    """If Dynamo raised this while it read Python code: where in that code it was."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def hidden_hook(modules: list[nn.Module], params: list[Tensor]) -> str | None:
+    """A kind of hook that Dynamo's guards do not cover, if there is one."""
+    if nn.modules.module._has_any_global_hook():
+        return "a global module hook"
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in params):
+        return "a hook on a parameter"
+    return "a backward hook" if any(m._backward_hooks or m._backward_pre_hooks for m in modules) else None

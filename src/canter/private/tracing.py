@@ -1,0 +1,69 @@
+"""What rewrites need to know and do while a step is traced."""
+
+import gc
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def unwatched() -> Any:
+    """A context in which no torch function mode sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
+def memory(tensor: Tensor) -> int:
+    """Equal for the views of one tensor, real or traced."""
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Inside an operation of ours, where torch has switched autograd off."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+def is_mapped() -> bool:
+    """Whether this runs under `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As torch judges it when it picks the layout of a result."""
+    return torch._prims_common.suggest_memory_format(tensor) == torch.channels_last
+
+
+def signature(op: Any) -> str:
+    """An operation's schema, without its name."""
+    return "(" + str(op._schema).partition("(")[2]
+
+
+def undecomposed() -> Any:
+    """While tracing: dispatch as eager code does, past the decompositions that are written in Python."""
+    return torch._C._DisablePythonDispatcher()
+
+
+def size_hint(size: Any) -> int:
+    """A size that may be symbolic, as a number to choose a rewrite by. It adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The compiler logs its failures at length, where canter has the plan. And it makes many objects that all live."""
+    before, collecting = logging.root.manager.disable, gc.isenabled()
+    logging.disable(logging.ERROR)
+    gc.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+        if collecting:
+            gc.enable()

@@ -1,1 +1,0 @@
-"""General rewrites of operations that eager PyTorch or its compiler runs slowly. Each keeps the maths."""

@@ -1,0 +1,51 @@
+"""A stage is what one call of `fit` adds to a job: its data, its totals, and how it validates."""
+
+from dataclasses import dataclass
+
+from canter.data.source import Source
+from canter.data.streams import Stream
+from canter.runs import job
+from canter.runs.job import Settings
+
+_OF_VALIDATION = ("validation data", "validate_every", "best")
+
+
+@dataclass(frozen=True)
+class Change:
+    """From one stage to the next."""
+
+    anything: bool  # apart from the totals
+    same_call: bool  # not even the totals
+    new_data: bool
+    new_validation: bool
+
+
+def describe(source: Source, val: Source | None, arguments: Settings, is_saved: bool) -> Settings:
+    """Every process calls this. Only a run that `is_saved` needs the fuller checksum, which takes longer."""
+    training = source.describe(job.SAMPLE_BYTES)
+    training["data.sample"] = [training["data"], training.get("data.loaded")]
+    if is_saved:
+        training |= source.describe(job.CHECKED_BYTES)
+    about_val = {"data": None} if val is None else val.describe(job.CHECKED_BYTES)
+    validation = {f"validation {key}": value for key, value in about_val.items() if key.startswith("data")}
+
+    by_process = source.context.world.gather((training, validation))
+    for at, given in enumerate((source, val)):
+        if not isinstance(given, Stream) and any(each[at] != by_process[0][at] for each in by_process):
+            raise ValueError(
+                "The processes were given different rows. Give each all the rows, in the same order, and canter splits "
+                "every batch; or give each its own ready batches."
+            )
+    training, validation = by_process[0]
+    return job.label(training | validation | arguments)
+
+
+def compare(then: Settings, now: Settings, other_validation: bool) -> Change:
+    """`other_validation`: that data is another object than before, and no checksum can see into it."""
+    changed = set(job.stage_changes(then, now))
+    if "data.sample" in then:  # the fuller checksum is taken only with a run_dir, which must change no bit
+        changed -= {"data", "data.loaded"}
+    same_call = not changed and all(now[total] == then[total] for total in job.TOTALS)
+    new_data = any(not key.startswith(_OF_VALIDATION) for key in changed)
+    new_validation = any(key.startswith("validation data") for key in changed) or (other_validation and not same_call)
+    return Change(bool(changed), same_call, new_data, new_validation and bool(then))

@@ -1,0 +1,31 @@
+"""The compiler and its cache, as machines really have them."""
+
+from support import python
+
+SCRIPT = """
+import support, canter.execution.plan
+canter.execution.plan._compile_seconds = lambda cost: 0
+fitted = support.against_plain(support.mlp(), support.classes(), 8)
+print(fitted.plan.compiled, fitted.plan.reason, [p.tolist() for p in fitted.model.parameters()])
+"""
+
+
+def test_no_compiler(tmp_path):
+    output = python("-c", SCRIPT, CXX=str(tmp_path / "none"), TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout
+    assert output.startswith("False") and "compiler" in output
+
+
+def test_a_cold_warm_or_damaged_cache_gives_the_same_bits(tmp_path):
+    cold, warm = (python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout for _ in "ab")
+    for path in tmp_path.rglob("*"):
+        if path.is_file():
+            path.write_bytes(b"damaged")
+    assert (
+        cold.startswith("True") and cold == warm == python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout
+    )
+
+
+def test_an_unwritable_cache(tmp_path):
+    for name in ["fxgraph", "aotautograd", "locks"]:  # files where it needs folders stop even root
+        (tmp_path / name).touch()
+    assert python("-c", SCRIPT, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout.startswith("True")

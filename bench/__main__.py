@@ -5,6 +5,7 @@ start     cold and warm start-up, break-even and peak memory, in fresh processes
 short     whole processes that take a plain loop 1, 10, 60 or 300 s, with a cold cache
 seeds     the final loss over five seeds
 ways      evaluate, predict, datasets, sequences, hooks and the other ways in
+rewrites  what each rewrite and shortcut gains
 saving    what saves cost
 models    fine-tuning two Hugging Face models
 processes two processes, beside DistributedDataParallel, Accelerate and Lightning
@@ -20,7 +21,7 @@ from bench import loops, workloads
 
 SUITES = {
     "steady": "steady", "seeds": "steady", "start": "fresh", "short": "fresh", "ways": "ways", "models": "ways",
-    "saving": "saving", "processes": "processes",
+    "rewrites": "rewrites", "saving": "saving", "processes": "processes",
 }  # fmt: skip
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -28,6 +29,7 @@ parser.add_argument("suites", nargs="*", default=["steady", "start"], metavar="S
 parser.add_argument("--workloads", nargs="+", default=list(workloads.MAIN), choices=workloads.WORKLOADS)
 parser.add_argument("--contenders", nargs="+", default=list(loops.CONTENDERS), choices=loops.CONTENDERS)
 parser.add_argument("--seconds", nargs="+", type=float, default=[1, 10, 60, 300], help="the lengths of short jobs")
+parser.add_argument("--only", nargs="+", metavar="NAME", help="the rewrites to time")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
 parser.add_argument("--bf16", action="store_const", const=torch.bfloat16, dest="dtype")

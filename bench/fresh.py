@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from statistics import median
 
 import torch
@@ -17,7 +18,7 @@ from bench.timing import heads, interleave, row
 from bench.workloads import WORKLOADS
 
 
-def _child(cache, *arguments):
+def child(cache, *arguments):
     # The compiler keeps its precompiled headers under the temporary folder, so that is cold too.
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "TMPDIR": cache}
     began = time.perf_counter()
@@ -36,9 +37,9 @@ def start(options):
         with tempfile.TemporaryDirectory() as cache:
             steps = 2 * WORKLOADS[label].steps
             plain, eager, cold, warm = (
-                _child(cache, label, how, steps, options.device) for how in ("plain", "False", "True", "True")
+                child(cache, label, how, steps, options.device) for how in ("plain", "False", "True", "True")
             )
-            auto = _child(cache, label, "auto", 2, options.device)["reason"].split()[-1].rstrip(".")
+            auto = child(cache, label, "auto", 2, options.device)["reason"].split()[-1].rstrip(".")
         even = cold["first"] / (plain["step"] - warm["step"])
         row(
             label,
@@ -62,7 +63,7 @@ def short(options):
         for length in options.seconds:
             steps = max(1, round(length / median(seconds["plain"]) * workload.steps))
             with tempfile.TemporaryDirectory() as cache:
-                plain, ours = (_child(cache, label, how, steps, options.device) for how in ("plain", "auto"))
+                plain, ours = (child(cache, label, how, steps, options.device) for how in ("plain", "auto"))
             cells.append(f"{plain['process']:.1f} / {ours['process']:.1f}{' (compiled)' * ours['compiled']}")
         row(label, *cells)
 
@@ -107,4 +108,9 @@ def _peak_megabytes():
 
 
 if __name__ == "__main__":
-    _job(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4])
+    with ExitStack() as stack:
+        for name in sys.argv[5:]:
+            from canter.core.switches import turned_off
+
+            stack.enter_context(turned_off(name))
+        _job(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4])

@@ -65,14 +65,7 @@ def ways(options):
 
 
 def _inference(options):
-    heads(
-        "Speed as a multiple of a plain no_grad loop at the training batch size",
-        "",
-        "evaluate",
-        "predict",
-        "evaluate, own batch size",
-        "predict, own batch size",
-    )
+    heads("Speed as a multiple of a plain no_grad loop at the training batch size", "", "evaluate", "predict")
     medians = []
     for label in options.workloads:
         workload = WORKLOADS[label]
@@ -86,15 +79,9 @@ def _inference(options):
             "evaluate": partial(trainer.evaluate, data, workload.batch),
             "outputs": torch.no_grad()(lambda m=model, b=batches: torch.cat([m(x) for x, _ in b])),
             "predict": partial(trainer.predict, data[0], workload.batch),
-            "own evaluate": partial(trainer.evaluate, data),
-            "own predict": partial(trainer.predict, data[0]),
         }
         seconds, _ = interleave(runs, options.rounds)
-        both = [
-            ratios(seconds, own + name, base)
-            for own in ("", "own ")
-            for name, base in (("evaluate", "plain"), ("predict", "outputs"))
-        ]
+        both = [ratios(seconds, "evaluate", "plain"), ratios(seconds, "predict", "outputs")]
         medians.append([median(each) for each in both])
         row(label, *map(spread, both))
     row("geometric mean", *(f"{geometric_mean(column):.2f}" for column in zip(*medians)))

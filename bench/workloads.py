@@ -58,6 +58,16 @@ class UNet(nn.Module):
         return self.head(self.up(torch.cat([x, self.grow(self.middle(self.pool(x)))], 1)).mean((2, 3)))
 
 
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.unfold = nn.Conv2d(1, 8, 3, padding=1), nn.Unfold(4, stride=2)
+        self.mix, self.head = nn.Linear(8 * 16, 32), nn.Linear(32, 10)
+
+    def forward(self, x):
+        return self.head(self.mix(self.unfold(self.stem(x).relu()).mT).relu().mean(1))
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind=nn.GRU, width=128):
         super().__init__()
@@ -120,6 +130,7 @@ OTHERS = {
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),
     "large-lstm": Workload(partial(Recurrent, nn.LSTM, 384), ADAM, 96, 4),
     "unet": Workload(UNet, ADAM, 16, 32),
+    "unfold": Workload(Patches, ADAM, 32, 32),
     "lenet-1": Workload(lenet, SGD, 1, 512),
 }
 WORKLOADS = MAIN | OTHERS

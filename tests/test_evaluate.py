@@ -175,3 +175,12 @@ def test_predict_keeps_a_list_with_an_item_for_each_row():
             return [{"boxes": row.expand(3, -1)} for row in x]
 
     torch.testing.assert_close(canter.Trainer(Detector()).predict(DATA[0], 2), Detector()(DATA[0]))
+
+
+def test_a_stream_that_drops_its_last_rows_is_refused():
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(5.0))
+
+    with pytest.raises(ValueError, match="drop_last"):
+        canter.Trainer(nn.Identity()).predict(DataLoader(Rows(), 2, drop_last=True))

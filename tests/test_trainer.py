@@ -187,3 +187,9 @@ def test_another_validation_stream_resets_the_best():
     fitted = trainer()
     fitted.fit(DATA, lambda: [DATA], epochs=1, batch_size=8)
     assert fitted.fit(DATA, lambda: [(DATA[0] * 99, DATA[1])], epochs=2, batch_size=8).best["epoch"] == 2
+
+
+@pytest.mark.parametrize("home", ["", "hooks", "metrics", "optim"])
+def test_every_public_name_is_there(home):
+    module = getattr(canter, home) if home else canter
+    assert all(getattr(module, name) for name in module.__all__)

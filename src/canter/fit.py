@@ -54,7 +54,8 @@ def fit(parts: Parts, arguments: FitArguments, yields: bool) -> Generator[Record
     with ExitStack() as until_the_end:
         with seeds.borrowed(parts.world.device):
             source, val = _open_data(parts, arguments, until_the_end)
-            stage = stages.describe(source, val, arguments.settings(), is_saved=parts.writer.run is not None)
+            stage = parts.stages.describe(source, val, arguments.settings(), is_saved=parts.writer.run is not None)
+            until_the_end.callback(parts.stages.note_end)
             until_the_end.enter_context(screen.noting() if parts.shows else nullcontext())
             until_the_end.callback(screen.end)
             until_the_end.enter_context(parts.writer.holding())
@@ -164,7 +165,7 @@ def _prepare(
         validate=None if val is None else validate,
         recorder=recorder,
         hooks=parts.hooks,
-        checkpointer=Checkpointer(parts.writer, failures.wait, yields),
+        checkpointer=Checkpointer(parts.writer, failures.raise_if_gpu_failed, yields),
         display=screen,
         stop=parts.stop,
     ), new_validation
@@ -274,7 +275,7 @@ def _training(parts: Parts, screen: Display) -> Iterator[None]:
     watch_workers()
     with ExitStack() as stack:
         for module in parts.state.modules.values():
-            stack.callback(module.note_numbers)
+            stack.callback(module.note_attributes)
         stack.enter_context(parts.stop.listening())
         stack.enter_context(deterministic())
         stack.enter_context(parts.on_device())

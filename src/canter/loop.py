@@ -1,15 +1,21 @@
 """The training loop. Eager, compiled and distributed runs all go through `run`.
 
     on_start
-    each step:      `step.train_step`: forward, backward, on_grads, clip, update
-                    per-step schedules, each hook's `follow`, on_step
-    when it is due: validation (on_eval_batch), a record in the history, the best weights
+    each step:      `step.train_step`: forward, backward, on_grads, clip, update. With phases, once for each that is due
+                    per-step schedules, each hook's `follow` (as a moving average of the weights needs), on_step
+    when it is due: validation (on_eval_batch), a record in the history, a copy of the weights if they are the best
                     schedules that watch a figure, per-epoch schedules
                     on_eval, on_record, on_epoch
                     a save
     at the end:     a last validation and record if steps have run since the one before, a save, on_end
 
 Validation is due every `validate_every` steps, or else at the end of each epoch. What one step does is in `step.py`.
+
+A step whose loss or gradient is not finite changes no weight, and raises. With `nonfinite="skip"`, or if fp16 has
+overflowed, it is skipped instead: it is not counted, and no schedule or hook follows it.
+
+With a `run_dir`, the run is saved every `Run.every` steps, after records and epochs while that costs little, at least
+every `Run.minutes`, on a signal, and at the end. An error saves nothing, and neither it nor a signal leads to on_end.
 """
 
 import time
@@ -35,7 +41,7 @@ from canter.optim.stepping import learning_rates
 from canter.runs.checkpointer import Checkpointer
 from canter.state.recording import Recorder
 from canter.state.train_state import TrainState
-from canter.step import StepConfig, StepRequest, Totals
+from canter.step import StepConfig, StepOutput, StepRequest, Totals
 
 _STRETCH = 0.1  # seconds of steps between looks at the screen and the clock. How steps are grouped changes no result
 
@@ -75,20 +81,18 @@ def run(fit: Fit, start: dict[str, Any]) -> Iterator[Record]:
     progress, checkpointer = fit.progress, fit.checkpointer
     seed_hooks(fit)
     fit.hooks.call("on_start", **start)
-    checkpointer.after_start()
-    if progress.record_pending and fit.recorder.latest:  # the run was killed while the caller of `iterate` had it
+    checkpointer.after_start()  # checks that the state can be saved, and saves if the fit before this stopped early
+    if progress.record_pending and fit.recorder.latest:  # the caller of `iterate` had it when the run was killed
         yield fit.recorder.latest
 
     stretch = 1
     while True:
-        # This comes first because a resumed run may have stopped between a step and the validation due after it.
+        # Steps have run, and what may be due after them has not been done. This comes first because a resumed run may
+        # have stopped just there.
         if progress.events_pending:
             yield from after_steps(fit)
 
-        # All processes must take the same turn, so each follows the one that has most reason to stop or to save.
-        steps = min(stretch, steps_until_due(fit))
-        wishes = fit.stop.signal, fit.stop.stopped, checkpointer.is_overdue(), -steps
-        signal, stopped, overdue, negated_steps = fit.config.world.greatest(*wishes)
+        signal, stopped, overdue, steps = agree_on_next_move(fit, min(stretch, steps_until_due(fit)))
         if signal:
             checkpointer.save(leaving=True)
             fit.stop.leave(signal)  # raises KeyboardInterrupt or SystemExit, so on_end is not called
@@ -98,12 +102,19 @@ def run(fit: Fit, start: dict[str, Any]) -> Iterator[Record]:
             checkpointer.save()
 
         began, first_step = time.perf_counter(), progress.step
-        run_steps(fit, -negated_steps)
+        run_steps(fit, steps)
         steps_per_second = (progress.step - first_step) / (time.perf_counter() - began)
         stretch = max(1, min(4 * stretch, int(steps_per_second * _STRETCH)))
         fit.display.update()
 
     yield from finish(fit)
+
+
+def agree_on_next_move(fit: Fit, steps: int) -> tuple[int, int, int, int]:
+    """All processes must do the same. So they stop or save if any has a reason to, and take the fewest steps."""
+    wishes = fit.stop.signal, fit.stop.stopped, fit.checkpointer.is_overdue(), -steps
+    signal, stopped, overdue, negated_steps = fit.config.world.greatest(*wishes)
+    return signal, stopped, overdue, -negated_steps
 
 
 def steps_until_due(fit: Fit) -> int:
@@ -122,47 +133,58 @@ def run_steps(fit: Fit, count: int) -> None:
     began, last_step = time.perf_counter(), progress.step + count
     alone = fit.config.world.size == 1  # several processes may stop only together, which `run` sees to
     after_step = prepare_after_step(fit)
-    fit.state.take_up_changes(new_epoch=source.position == 0)
-    source.expect(count * fit.config.accumulate)
-    note_rates(fit)
+    fit.state.take_up_changes(new_epoch=source.position == 0)  # a hook may have unfrozen or replaced layers
+    source.expect(count * fit.config.accumulate)  # so it may fetch that many batches at once
     try:
         while progress.step < last_step and not source.over and not (alone and fit.stop.asked):
             until_hook = hooks.steps_until_due(progress.step)
-            request = step_request(fit, hooks_are_due=until_hook == 1)
+            hook_is_due = until_hook == 1
+            request = step_request(fit, hook_is_due)
 
-            # Compiled steps can run back to back, as a "burst", as long as no hook has to come between them.
-            most = 1 if until_hook == 1 or request.needs else min(last_step - progress.step, until_hook - 1)
-            output = fit.runner.burst(source, request, most, after_step)
-            if output is None:
-                micro_batches = take_micro_batches(fit)
-                output = fit.runner.step(micro_batches, request) if micro_batches else None
-                if output is None:  # the data has ended, or the step was not finite and was skipped
-                    continue
-                after_step(output.totals.rows)
+            # Compiled steps can run back to back, as a "burst", until a hook or a metric needs to see one of them.
+            # A burst calls `after_step` itself. Where there can be none, as in any eager run, there is one plain step.
+            most = 1 if hook_is_due or request.needs else min(last_step - progress.step, until_hook - 1)
+            output = fit.runner.burst(source, request, most, after_step) or run_one_step(fit, request, after_step)
 
-            if until_hook == 1:
-                progress.set_events_pending(True)  # a hook may save the run
+            if hook_is_due and output is not None:
+                progress.set_events_pending(True)  # if the hook saves the run, a resume must still do what is due
                 call_step_hooks(fit, "on_step", hooks.due("on_step", progress.step), output.totals, output.for_hooks)
     finally:
         progress.spend("train", time.perf_counter() - began)
-    fit.runner.failures.wait_now_and_then()
+    fit.runner.failures.raise_if_gpu_failed(at_once=False)
     progress.set_events_pending(True)
 
 
+def run_one_step(fit: Fit, request: StepRequest, after_step: Callable[[int], bool]) -> StepOutput | None:
+    """None if the data has ended, or if the step was skipped."""
+    micro_batches = take_micro_batches(fit)
+    if not micro_batches:
+        return None
+    output = fit.runner.step(micro_batches, request)
+    if output is None:
+        note_rates(fit)
+    else:
+        after_step(output.totals.rows)
+    return output
+
+
 def prepare_after_step(fit: Fit) -> Callable[[int], bool]:
-    """What follows every update, inside a burst too. It may run 100,000 times a second, so it is looked up once."""
+    """What follows every step that succeeds. It may run 100,000 times a second, so its parts are looked up once."""
     progress, stop = fit.progress, fit.stop
     scheduled = [phase for phase in fit.phases if phase.schedule.each_step]
     followers = [hook.follow for hook in fit.hooks.by_call["follow"]]
+    rates_are_new = True
 
     def after_step(rows: int) -> bool:
         """Returns whether to go on."""
+        nonlocal rates_are_new
         progress.finish_step(rows)
-        if scheduled:
+        if rates_are_new:
             note_rates(fit)
-            for phase in scheduled:
-                if progress.step % phase.every == 0:
-                    phase.schedule.after_step(progress)
+            rates_are_new = bool(scheduled)
+        for phase in scheduled:
+            if progress.step % phase.every == 0:  # the phase has run in this step
+                phase.schedule.after_step(progress)
         for follow in followers:
             follow()
         return not stop.asked
@@ -170,9 +192,9 @@ def prepare_after_step(fit: Fit) -> Callable[[int], bool]:
     return after_step
 
 
-def step_request(fit: Fit, hooks_are_due: bool) -> StepRequest:
+def step_request(fit: Fit, hook_is_due: bool) -> StepRequest:
     needs, on_grads, next_step = fit.state.sums.needs, None, fit.progress.step + 1
-    if hooks_are_due:
+    if hook_is_due:
         needs = needs | fit.hooks.needs(next_step)
         if due := fit.hooks.due("on_grads", next_step):
             on_grads = partial(call_on_grads, fit, due)
@@ -215,14 +237,13 @@ def after_steps(fit: Fit) -> Iterator[Record]:
     progress.set_events_pending(False)
 
     if record is not None or epoch_over:
-        fit.runner.failures.wait()
+        fit.runner.failures.raise_if_gpu_failed()
         seed_hooks(fit)
     if record is not None:
         announce(fit, record)
     if epoch_over:
         fit.hooks.call("on_epoch", record=fit.recorder.latest)
 
-    # Every `Run.every` steps; and after a record or an epoch, as long as saves take only a small share of the time.
     fit.checkpointer.save_if_due(has_record=record is not None, epoch_over=epoch_over)
     if record is not None:
         yield record
@@ -245,16 +266,16 @@ def finish(fit: Fit) -> Iterator[Record]:
 
 def validate_and_record(fit: Fit, epoch_over: bool, closing: bool) -> Record | None:
     """Without validation data there is still a record, of the training figures. None if a signal came on the way."""
-    fit.runner.failures.wait()
+    fit.runner.failures.raise_if_gpu_failed()
     began, validation = time.perf_counter(), None
-    with fit.recorder.validating(closing):  # inside each hook's `validating()`
+    with fit.recorder.validating(closing):  # each hook's `validating()` may swap in other weights, such as an average
         if fit.validate is not None:
             fit.display.status("validating")
             validation = fit.validate()  # calls on_eval_batch after each batch
             fit.display.status("")
             if validation is None:
                 return None
-        return fit.recorder.add_record(validation, began, epoch_over, closing)  # and keeps the weights if they are best
+        return fit.recorder.add_record(validation, began, epoch_over, closing)
 
 
 def announce(fit: Fit, record: Record) -> None:

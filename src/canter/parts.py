@@ -29,6 +29,7 @@ from canter.runs import job
 from canter.runs.fits import Calls
 from canter.runs.folder import Run
 from canter.runs.script import Script
+from canter.runs.stages import Stages
 from canter.runs.writer import RunWriter
 from canter.state import modes
 from canter.state.train_state import TrainState
@@ -78,6 +79,7 @@ class Parts:
         self.writer = RunWriter(run, self.state, fits)
         self.script = Script(self.writer, this_job, self.phases, config.sharded)
 
+        self.stages = Stages()
         self.graph_caches: dict[str, Any] = {}
         self.fit_batch_size: int | None = None  # the latest fit's, for validation
         self.joined = False

@@ -2,7 +2,7 @@
 
 `train_step` is the only statement of the step. The eager executor calls it on real tensors. The graph executor traces
 this same function, compiles the trace, and runs that from then on. So the code here takes numbers and tensors alike,
-and never branches on a value that the model computed: it says `a & b` and `only_if(...)` where you would write `if`.
+and branches only on settings, which a trace can fix. Of the model's values it says `a & b` and `only_if(...)`.
 
 This file is the maths alone. A faster way to run some operation, such as a convolution, is called a rewrite. It is a
 file in `kernels/` with an entry in `kernels/registry.py`, and needs no change here.
@@ -44,7 +44,8 @@ def train_step(
 
     # 1. Add up the gradients of this process's micro-batches.
     optimizer.zero_grad()
-    parts, sums, rows, summed = [], Sums(), 0, False
+    parts, rows, loss_is_sum = [], 0, False
+    sums: Sums = {}  # of the loss and the metrics, each as a total and a count
     for number, micro_batch in enumerate(micro_batches, start=1):
         if micro_batch is None:  # the batch has fewer rows than there are processes
             model.sit_out(request)
@@ -52,13 +53,13 @@ def train_step(
         part = backward(model, config, request, micro_batch, number == len(micro_batches))
         request.lap("backward")
         parts.append(part)
-        rows, summed = rows + micro_batch.rows, summed or part.summed
+        rows, loss_is_sum = rows + micro_batch.rows, loss_is_sum or part.loss_is_sum
         # A micro-batch whose labels are all ignored has a loss of 0/0, which must not reach the sums.
         sums = add_sums(sums, only_if(config.number(count_of(part.sums, model.name)) != 0, part.sums))
 
     # 2. Add up the gradients and the totals of all processes.
     total, count = config.number(total_of(sums, model.name)), config.number(count_of(sums, model.name))
-    totals = optimizer.all_reduce(Totals(total, count, rows, summed))
+    totals = optimizer.all_reduce(Totals(total, count, rows, loss_is_sum))
 
     # 3. Divide out the counts and fp16's loss scale. `.grad` is then the gradient of the loss over the whole step.
     divisor = unscale(optimizer, config, request, totals)
@@ -110,7 +111,7 @@ def unscale(optimizer: "OptimizerOps", config: "StepConfig", request: "StepReque
     if not config.combines_micro_batches and not config.scales_loss:
         return None
     divisor = request.loss_scale
-    if config.combines_micro_batches and not totals.summed:
+    if config.combines_micro_batches and not totals.loss_is_sum:
         divisor = divisor * totals.count_or_one
     # FSDP has averaged the gradients over the processes, where their sum is wanted.
     averaged_over = config.world.size if config.sharded else 1
@@ -124,7 +125,7 @@ def clip_and_update(
     """The weights change only if the loss and every gradient are finite."""
     size = clip(optimizer, config)
     is_finite = abs(totals.total + config.number(size)) < math.inf
-    is_empty = totals.count == 0  # such a step is no failure, but has nothing to apply
+    is_empty = totals.count == 0  # such a step has nothing to apply, but counts as a step like any other
     succeeded = optimizer.unless_failed_before(is_finite | is_empty)
     applied = succeeded & (totals.count > 0)
     optimizer.step(applied, request, totals)
@@ -175,7 +176,7 @@ class OptimizerOps(Protocol):
         """A number that is finite only if all the gradients are."""
 
     def unless_failed_before(self, succeeded: Any) -> Any:
-        """Where steps run on before Python looks at them, one that fails makes all after it fail too."""
+        """A GPU may run many steps ahead of Python. Once one has failed, none is applied, until the loop raises."""
 
     def step(self, applied: Any, request: "StepRequest", totals: "Totals") -> None:
         """`optimizer.step()`, if `applied`."""
@@ -239,7 +240,7 @@ class StepRequest(NamedTuple):
 
 class MicroBatchOutput(NamedTuple):
     sums: Sums
-    summed: bool  # the loss is a sum over its count, not a mean
+    loss_is_sum: bool  # the loss is a sum over its count, not a mean
     for_hooks: dict[str, Any]
     output_kind: str | None  # what the loss showed the model's output to be, such as "logits"
 
@@ -250,7 +251,7 @@ class Totals(NamedTuple):
     total: Any
     count: Any
     rows: int
-    summed: bool
+    loss_is_sum: bool
 
     @property
     def count_or_one(self) -> Any:

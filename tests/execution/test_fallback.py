@@ -1,6 +1,7 @@
 """When no graph can be had, the run goes on, and the plan says whose fault it is."""
 
 import inspect
+import pkgutil
 
 import pytest
 import torch
@@ -60,11 +61,20 @@ def test_eager_steps_need_no_private_name(compile, make, monkeypatch, tmp_path):
         return fitted
 
     # These use no private name, or have their own way round a missing one.
-    spared = {"plain_name", "watch_workers", "is_observed", "is_recompile_limit", "frames_being_read"}
+    spared = {
+        "plain_name",
+        "hugging_face_checksum",
+        "watch_workers",
+        "is_observed",
+        "is_recompile_limit",
+        "frames_being_read",
+    }
     for module in (dynamo, eager, inductor, optimizers, tracing):
         for name, function in inspect.getmembers(module, inspect.isfunction):
             if function.__module__ == module.__name__ and name not in spared and not function.__closure__:
                 monkeypatch.setattr(function, "__code__", gone.__code__)
+    for tried_once in ("canter.optim.stepping._fused_kernel_works", "canter.kernels.eager._work_here"):
+        monkeypatch.setattr(tried_once, pkgutil.resolve_name(tried_once).__wrapped__)
     fitted = fit(tmp_path)
     assert fitted.step == 3 and fitted.predict(DATA[0]).shape == (24, 3)
     assert compile is False or "private interface has changed" in fitted.plan.reason

@@ -150,3 +150,35 @@ def test_a_half_precision_model_is_judged_on_whole_targets():
         "loss": 1.5,
         "mae": 1.5,
     }
+
+
+COLUMN_LOSSES = {
+    "target changed inside a torch loss": lambda o, t: F.mse_loss(o, (2 * t).float() / 2),
+    "target cast in arithmetic": lambda o, t: (o - t.float()).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", COLUMN_LOSSES)
+def test_a_column_still_pairs_with_targets_that_the_criterion_converts(name, compile):
+    fitted = trainer(Scale(), COLUMN_LOSSES[name], compile=compile)
+    assert fitted.fit((torch.arange(8.0)[:, None], torch.arange(8)), epochs=1, batch_size=4)["train/loss"] == [0]
+
+
+def test_a_batch_of_ignored_labels_adds_nothing_beside_a_term_of_ones_own(compile):
+    def loss(output, target):
+        return F.cross_entropy(output, target) + 1e-4 * output.logsumexp(1).square().mean()
+
+    x, y = classes(8)
+    y[:4] = -100
+    both, counted = trainer(loss=loss, compile=compile), trainer(loss=loss, compile=compile)
+    both.fit((x, y), epochs=1, batch_size=4, shuffle=False)
+    counted.fit((x[4:], y[4:]), epochs=1, batch_size=4, shuffle=False)
+    torch.testing.assert_close(both.model.state_dict(), counted.model.state_dict())
+    assert both.evaluate((x, y)) == pytest.approx(counted.evaluate((x[4:], y[4:])))
+
+
+def test_a_binary_loss_may_mask_its_missing_labels():
+    def loss(output, target):
+        return (F.binary_cross_entropy_with_logits(output, target, reduction="none") * (target >= 0)).mean()
+
+    against_plain(mlp(), (classes()[0], torch.randint(-1, 2, (24, 3)).float()), 8, loss=loss)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 import torchmetrics as tm
 from support import Scale, assert_same, classes, sgd, trainer
 from torch import nn
@@ -81,3 +82,17 @@ def test_an_evaluation_inside_a_validation_disturbs_neither():
         each.fit(classes(), classes(), epochs=1, batch_size=8)
     assert_same(watched, plain)
     assert inner == [plain.evaluate(classes(5))] * 3
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 6])
+def test_a_score_outside_0_to_1_shows_that_all_are_logits(size):
+    logits, labels = torch.tensor([0.1, 0.3, -2, -0.5, -3, -0.2]), torch.tensor([1, 1, 0, 0, 0, 0])
+    metrics = {"auroc": torchmetrics.AUROC("binary")}
+    judge = canter.Trainer(nn.Identity(), lambda o, t: F.softplus(-o * (2 * t - 1)).mean(), metrics=metrics)
+    assert judge.evaluate((logits, labels), size)["auroc"] == 1
+
+
+def test_a_value_for_each_column_is_taken_over_the_whole_pass():
+    outputs = torch.tensor([1, 1, 1, 1, 6.0])[:, None].repeat(1, 2)
+    judge = canter.Trainer(nn.Identity(), F.mse_loss, metrics={"mae": lambda o, t: (o - t).abs().mean(0)})
+    assert judge.evaluate((outputs, torch.zeros(5, 2)), 4)["mae"] == 2

@@ -110,3 +110,28 @@ def test_macro_f1_counts_a_class_that_is_only_predicted():
     tester = canter.Trainer(nn.Identity(), F.cross_entropy, metrics={"c": ConfusionMatrix()})
     figures = tester.evaluate((F.one_hot(torch.tensor([0, 0, 1, 2])).float(), torch.tensor([0, 0, 1, 1])))
     assert figures["c/f1"] == pytest.approx(5 / 9)
+
+
+def test_the_loss_may_show_probabilities_or_scaled_logits():
+    labels = torch.arange(8) % 2
+    probabilities = F.one_hot(labels) * 0.6 + 0.2
+    judge = canter.Trainer(
+        nn.Identity(), lambda o, t: F.nll_loss(o.log(), t), metrics={"p": canter.metrics.Perplexity()}
+    )
+    assert judge.evaluate((probabilities, labels))["p"] == pytest.approx(1 / 0.8)
+    metrics = {"a": canter.metrics.Accuracy()}
+    judge = canter.Trainer(nn.Identity(), lambda o, t: F.binary_cross_entropy_with_logits(o / 0.1, t), metrics=metrics)
+    assert judge.evaluate((labels * 0.6 - 0.3, labels))["a"] == 1
+
+
+def test_as_many_classes_as_positions_leave_the_dimension_open():
+    labels = torch.randint(4, (8, 4))
+    loss = canter.Objective(lambda m, b: canter.Loss(b[0].mean(), output=b[0], target=b[1]))
+
+    def accuracy(**options):
+        judge = canter.Trainer(nn.Identity(), loss, metrics={"a": canter.metrics.Accuracy(**options)})
+        return judge.evaluate((F.one_hot(labels).float().mT, labels))["a"]
+
+    assert accuracy(class_dim=1) == 1
+    with pytest.raises(ValueError, match="class_dim"):
+        accuracy()

@@ -1,6 +1,5 @@
 """The update rules of the classic trainers."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -266,3 +266,44 @@ def test_a_number_that_the_user_sets_outlasts_load_best():
     fitted.model[1].p = 0.4
     fitted.load_best()
     assert fitted.model[1].p == 0.4
+
+
+def test_load_best_leaves_the_users_tensors_alone():
+    class Remembers(nn.Linear):
+        def forward(self, x):
+            self.seen = x
+            return super().forward(x)
+
+    (x, y), test = classes(), torch.zeros(8, 4)
+    batches = list(zip(x.clone().split(8), y.split(8)))
+    fitted = trainer(Remembers(4, 3))
+    fitted.fit(batches, epochs=3, best="train/loss", best_mode="max", validate_every=1)
+    fitted.load_best()
+    fitted.model(test)
+    fitted.load_best()
+    assert torch.equal(torch.cat([rows for rows, _ in batches]), x) and not test.any()
+
+
+def test_a_preprocess_function_may_have_another_name(tmp_path):
+    first = trainer(preprocess=lambda x: -x, run_dir=tmp_path)
+    best = min(first.fit(classes(), classes(), epochs=2, batch_size=8)["val/loss"])
+    second = trainer(preprocess=torch.neg, run_dir=tmp_path)
+    second.load_best()
+    assert second.evaluate(classes())["loss"] == best
+
+
+def test_other_labels_behind_an_index_list_are_another_job(tmp_path):
+    class Split(torch.utils.data.Dataset):
+        def __init__(self, x, y):
+            self.x, self.y, self.rows = x, y, list(range(16))
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, at):
+            return self.x[self.rows[at]], self.y[self.rows[at]]
+
+    x, y = classes()
+    trainer(run_dir=tmp_path).fit(Split(x, y), epochs=1, batch_size=8)
+    with pytest.raises(canter.RunError, match="another job"):
+        trainer(run_dir=tmp_path).fit(Split(x, 2 - y), epochs=2, batch_size=8)

@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import canter
 from canter import hooks, metrics, schedules
+from canter.runs import saves
+from canter.runs.folder import find_save
 
 X, Y = DATA = classes(20)
 
@@ -502,3 +504,21 @@ def test_buffers_that_grow_or_start_empty_and_tensors_in_attributes(tmp_path):
 
     simple(tmp_path, model=mlp(Remembers()))
     assert_same(*(simple(folder, model=mlp(Remembers()), epochs=3) for folder in (tmp_path, None)))
+
+
+def keys(value, depth):
+    if not isinstance(value, dict) or not depth:
+        return None
+    return {key: keys(item, depth - 1) for key, item in value.items()}
+
+
+def test_a_save_has_the_keys_of_the_stored_format(tmp_path):
+    """Otherwise the format has changed, and needs a new number and a migration."""
+    trainer(preprocess=torch.nn.Identity(), run_dir=tmp_path).fit(classes(), classes(), steps=4, batch_size=8)
+    now, stored = (saves.read(find_save(folder)) for folder in (tmp_path, ROOT / "tests/runs/format-2"))
+    for part in ("progress", "best", "job", "scaler", "model", "modes", "optimizer:loss"):
+        assert keys(now[part], 1) == keys(stored[part], 1)
+    assert keys(now["progress"]["window"], 1) == keys(stored["progress"]["window"], 1)
+    for part in ("plan", "tally", "data"):
+        assert keys(now["processes"][0][part], 1) == keys(stored["processes"][0][part], 1)
+    assert {name for name in now if ":" not in name} == {name for name in stored if ":" not in name}

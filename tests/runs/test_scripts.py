@@ -275,3 +275,22 @@ def format_two(folder, epochs):
 def test_a_format_2_run_opens_whole_and_goes_on(tmp_path):
     shutil.copytree(ROOT / "tests/runs/format-2", tmp_path / "run")
     torch.testing.assert_close(format_two(tmp_path / "run", 4), format_two(None, 4), rtol=1e-3, atol=1e-3)
+
+
+def test_a_sampler_that_keeps_its_last_draw_is_the_same_data_in_a_rerun(tmp_path):
+    class Undersampler(torch.utils.data.Sampler):
+        def __len__(self):
+            return 16
+
+        def __iter__(self):
+            self.drawn = torch.randperm(24)[:16].tolist()
+            return iter(self.drawn)
+
+    def script():
+        fitted = trainer(run_dir=tmp_path)
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*classes()), 8, sampler=Undersampler())
+        fitted.fit(loader, epochs=1)
+        fitted.fit(loader, epochs=2)
+        return fitted
+
+    assert_same(script(), script())

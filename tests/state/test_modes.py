@@ -108,3 +108,17 @@ def test_modes_change_through_a_modules_own_train():
         DATA, DATA, epochs=2, batch_size=12
     )
     assert seen == [False] * 4 and model[1].merged and not model[2].num_batches_tracked
+
+
+@pytest.mark.parametrize("arrives_training", [False, True])
+def test_a_part_can_be_put_in_eval_mode_between_fits(arrives_training):
+    model = mlp(nn.BatchNorm1d(8)).train(arrives_training)
+    fitted = trainer(model)
+    fitted.fit(classes(), epochs=1, batch_size=8)
+    if arrives_training:
+        model[:2].requires_grad_(False)
+        model.eval()[3].train()
+    else:
+        model.train()[1].eval()
+    fitted.fit(classes(), epochs=2, batch_size=8)
+    assert model[1].num_batches_tracked == 3

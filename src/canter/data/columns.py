@@ -141,6 +141,8 @@ def _lacks_values(values: Any) -> bool:
 def _numbers(values: Any, name: str, vectors: bool = False) -> Any:
     if _lacks_values(values):
         raise ValueError(f"{name} has missing values. Fill them or drop those rows.")
+    if isinstance(values, list) and values and isinstance(values[0], np.ma.MaskedArray):
+        values = [unmasked(row, name) for row in values]
     try:
         array = np.asarray(unmasked(values, name))
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Real
 from pathlib import PurePath
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from canter.core import nested
 from canter.data.columns import headings_of, is_array
+from canter.private.eager import hugging_face_checksum
 
 _ITEM_BYTES = 64  # what a Python object counts for in a budget
 _DEPTH = 5
@@ -68,10 +69,10 @@ def is_opaque(dataset: Any) -> bool:
 
 
 def _of_contents(value: Any, rows: int, budget: int, crc: int, depth: int) -> int:
-    """Only what has an entry for each row counts: anything else may be a cache that fills as the run goes."""
+    """What has an entry for each row counts, or more, as a table that the rows are picked from has."""
     if (headings := headings_of(value)) is not None:
         columns = [part for _, part in value.items()] if hasattr(value, "iloc") else [value[name] for name in headings]
-        for column in columns if value.shape[0] == rows else ():
+        for column in columns if value.shape[0] >= rows else ():
             crc = _of_contents(column, rows, budget, crc, depth)
         return crc
     if is_array(value):
@@ -81,11 +82,13 @@ def _of_contents(value: Any, rows: int, budget: int, crc: int, depth: int) -> in
             value = np.asarray(value)
         objects = getattr(getattr(value, "dtype", None), "kind", "") == "O"
         budget = max(1, budget * 4 // _ITEM_BYTES) if objects else budget
-        return _of_array(value, budget, crc) if value.shape[:1] == (rows,) else crc
-    if isinstance(value, (list, tuple, range)) and len(value) == rows:
+        return _of_array(value, budget, crc) if value.shape and value.shape[0] >= rows else crc
+    if isinstance(value, (list, tuple, range)) and (
+        len(value) == rows or (len(value) > rows and isinstance(value, list))
+    ):
         return _of_items(value, budget, crc)
-    if isinstance(getattr(value, "_fingerprint", None), str):  # a Hugging Face dataset
-        return _crc(value._fingerprint, crc)
+    if isinstance(checksum := hugging_face_checksum(value), str):
+        return _crc(checksum, crc)
     if isinstance(value, tuple):
         parts = list(value)
     elif isinstance(value, Mapping):  # such as a tokenizer's result
@@ -114,9 +117,19 @@ def of_sampler(loader: Any) -> dict[str, str]:
     for value in held:
         if value is getattr(loader, "dataset", None) or not isinstance(value, (list, tuple, range, np.ndarray, Tensor)):
             continue
-        numbers = nested.leaves(value.tolist() if is_array(value) else list(value))  # type: ignore[union-attr]
-        if numbers and all(isinstance(number, Integral) for number in numbers):
-            crc = _crc(np.sort(numbers), crc)  # a sampler may shuffle its own list in place
-        elif numbers and all(isinstance(number, float) for number in numbers):
-            crc = _crc(np.array(numbers), crc)
+        numbers = _flat_numbers(value)
+        if numbers.size and numbers.dtype.kind in "biu":
+            crc = _crc(np.sort(numbers.astype(np.int64)), crc)  # a sampler may shuffle its own list in place
+        elif numbers.size and numbers.dtype.kind == "f":
+            crc = _crc(numbers.astype(np.float64), crc)
     return {"data.sampler": f"checksum {crc:08x}"} if crc else {}
+
+
+def _flat_numbers(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", torch.float64 if value.is_floating_point() else torch.int64).flatten().numpy()
+    if isinstance(value, np.ndarray):
+        return value.ravel()
+    is_flat = len(value) > 0 and isinstance(value[0], Real)
+    leaves = list(value) if is_flat else nested.leaves(list(value))
+    return np.array(leaves if set(map(type, leaves)) <= {int, float, np.int32, np.int64, np.float64} else [])

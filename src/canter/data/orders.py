@@ -101,6 +101,9 @@ class Order:
 
     def restore(self, state: list[Tensor]) -> None: ...
 
+    def describe(self) -> dict[str, Any]:
+        return self.settings
+
 
 class LoaderOrder(Order):
     """The order that a user's `DataLoader` would give, drawn under canter's seed or from its own generator."""
@@ -118,7 +121,9 @@ class LoaderOrder(Order):
             self.length = len(_joined(bounds, context)) - 1
         kind = type(self.sampler if self.plain else self.batcher).__name__
         self.settings = {"batch_size": self.size, "shuffle": kind, "batches": self.length}
-        self.settings |= fingerprint.of_sampler(loader)
+
+    def describe(self) -> dict[str, Any]:
+        return self.settings | fingerprint.of_sampler(self.loader)
 
     def cuts(self, epoch: int, round: int) -> Cuts:
         with seeds.lock:
@@ -204,6 +209,8 @@ def back_in_order(index: Tensor, rows: int, loader: Any) -> Tensor | None:
 def refuse_reordering(loader: Any) -> None:
     """For `predict`, of a loader whose batches canter takes as they come, and so cannot put back in order."""
     dataset = getattr(loader, "dataset", None)
+    if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset) and loader.drop_last:
+        raise ValueError("predict gives every row, but this loader would leave out the last ones. Say drop_last=False.")
     if not isinstance(loader, DataLoader) or isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         return
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

@@ -151,7 +151,7 @@ class Arrays(Rows):
         return self.columns.label_range() if self.transform is None else None
 
     def describe(self, budget: int) -> dict[str, Any]:
-        return self.order.settings | {"data": fingerprint.of_arrays(self.columns.host, budget)}
+        return self.order.describe() | {"data": fingerprint.of_arrays(self.columns.host, budget)}
 
 
 class Loading(Dataset[Any]):
@@ -262,4 +262,4 @@ class Records(Rows):
         self.arriving = self.loader = None
 
     def describe(self, budget: int) -> dict[str, Any]:
-        return self.order.settings | {"data": fingerprint.of_dataset(self.loading.dataset, budget)}
+        return self.order.describe() | {"data": fingerprint.of_dataset(self.loading.dataset, budget)}

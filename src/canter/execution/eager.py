@@ -103,9 +103,9 @@ class EagerOptimizer:
     def all_reduce(self, totals: Totals) -> Totals:
         if self.config.world.size == 1:
             return totals
-        total, count, rows, summed, eager = self.reducer.finish([*totals, not self.plan.compiled])
+        total, count, rows, loss_is_sum, eager = self.reducer.finish([*totals, not self.plan.compiled])
         self.all_compiled = not eager
-        return Totals(total, count, int(rows), bool(summed))
+        return Totals(total, count, int(rows), bool(loss_is_sum))
 
     def checksum(self, grads: list[Tensor]) -> Any:
         return gradients.checksum(grads)
@@ -133,7 +133,7 @@ class EagerOptimizer:
             untouched = None
             with torch.enable_grad():
                 totals = first if is_current else recompute()
-            return torch.tensor(totals.total if totals.summed else totals.mean, dtype=torch.float64)
+            return torch.tensor(totals.total if totals.loss_is_sum else totals.mean, dtype=torch.float64)
 
         return closure
 

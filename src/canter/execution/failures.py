@@ -73,10 +73,12 @@ class Failures:
         if overflowed:
             scaler.after_overflow()
 
-    def wait(self) -> None:
-        """Wait for a GPU that runs ahead, and raise if a step has failed there since the last wait."""
+    def raise_if_gpu_failed(self, at_once: bool = True) -> None:
+        """Wait for a GPU that runs ahead, and raise if a step has failed there. Unless `at_once`, only now and then."""
+        if self.config.waits or not (at_once or time.monotonic() > self.waited + _WAIT_EVERY):
+            return
         began, progress = time.perf_counter(), self.progress
-        for executor in () if self.config.waits else self.executors:
+        for executor in self.executors:
             if void_steps := int(executor.optimizer.failures):
                 executor.optimizer.failures.zero_()
                 every = executor.phase.every
@@ -85,10 +87,6 @@ class Failures:
                 raise self._error("The loss or a gradient", executor.phase)
         self.waited = time.monotonic()
         progress.spend("train", time.perf_counter() - began)
-
-    def wait_now_and_then(self) -> None:
-        if time.monotonic() > self.waited + _WAIT_EVERY:
-            self.wait()
 
     def _error(self, what: str, phase: BoundPhase) -> NonFiniteError:
         where = "" if phase.alone else f" in phase {phase.name!r}"

@@ -35,7 +35,8 @@ class Fallback:
             self.show_status("")
             cause, is_our_bug = diagnose(error)
             is_strict = self.plan.mode is True
-            if rehearse is not None and (is_strict or is_our_bug):
+            is_known_limit = any(isinstance(link, CompileError) for link in _chain(error))
+            if rehearse is not None and (is_strict or is_our_bug) and not is_known_limit:
                 _raise_the_plain_error(rehearse)
             dropped = isinstance(error, Disagreement)
             what = f"graph was dropped at step {self.progress.step + 1:,}" if dropped else "step cannot be compiled"

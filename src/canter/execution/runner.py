@@ -90,5 +90,5 @@ class Runner:
 def _joined(outputs: list[StepOutput]) -> StepOutput:
     """Of several phases, or of none: hooks are told the sum of the losses, and see what the last phase saw."""
     rows = outputs[0].totals.rows if outputs else 0
-    totals = Totals(sum(output.totals.mean for output in outputs), 1, rows, summed=False)
+    totals = Totals(sum(output.totals.mean for output in outputs), 1, rows, loss_is_sum=False)
     return StepOutput(totals, True, outputs[-1].for_hooks if outputs else {}, [])

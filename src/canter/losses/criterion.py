@@ -2,7 +2,7 @@
 
 They show what the result is a mean over, and how the model's output is read as classes. The criterion gets the same
 values as anywhere else, with two exceptions: a torch loss is given targets in the form that it takes, and outputs N×1
-are paired with targets N where the model's very output meets the very target.
+are paired with targets N, in a torch loss or where the model's very output meets the very target.
 """
 
 import inspect
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from canter.core import nested
 from canter.core.errors import call_user
 from canter.losses import torch_losses
 from canter.losses.torch_losses import IGNORED, Arguments, LabelRange, paired
@@ -66,8 +67,8 @@ def unwrapped(loss: Any) -> Any:
 class ClassFacts:
     """What a torch loss showed of how the model's output is read as classes."""
 
-    # "logits" or "scores": one for each class. "binary logits" or "binary probabilities": each a yes or no.
-    # "estimates": of the target's own values.
+    # "logits", "probabilities" or "scores": one for each class. "binary logits" or "binary probabilities": each a
+    # yes or no. "estimates": of the target's own values.
     output: str | None = None
     labels: Any = None  # those that the loss compared the output with, if not the target as it is
     classes: int | None = None  # how many a loss over classes saw
@@ -103,7 +104,9 @@ _PAIRING = _functions("add sub mul div truediv eq ne lt le gt ge maximum minimum
 _RESHAPES = _functions("view view_as reshape reshape_as flatten ravel squeeze unsqueeze contiguous clone", ("{}",))
 _CASTS = _functions("to type_as float double long", ("{}",))
 _SIGMOIDS = _functions("sigmoid", ("{}",))
-_SOFTMAXES = _functions("softmax log_softmax log", ("{}",))
+_LOGS = _functions("log", ("{}",))
+_SOFTMAXES = _functions("softmax log_softmax", ("{}",))
+_RANK_AS_THE_OUTPUT = ("output", "scaled", "log", "ranking")
 _SUMS = (*_functions("add sub", _IN_PLACE_TOO), Tensor.__radd__)
 _PRODUCTS = (*_functions("mul div truediv", _IN_PLACE_TOO), Tensor.__rmul__)
 _KEEP_A_SCALAR = (*_RESHAPES, *_CASTS, *_functions("mean sum", ("{}",)))
@@ -116,9 +119,10 @@ class Findings:
         self.output, self.target = output, target
         self.facts = ClassFacts(ranges=ranges)
         self.terms: list[Term] = []
-        # A tensor is the "target" or the "output" in another shape or type, the output's "sigmoid", or a
-        # "ranking" that orders the classes as the output does.
+        # A tensor is the "target" or the "output" in another shape or type; the output's "sigmoid" or
+        # "log"; the output "scaled" by a number; or some other "ranking" that orders the classes as the output does.
         self.roles: list[tuple[Any, str]] = [(output, "output"), (target, "target")]
+        self.very: list[tuple[Any, str]] = list(self.roles)  # the output and the target, at most cast to another type
         self.saw_the_target = False  # a loss over classes has been given it
 
     def role(self, value: Any) -> str | None:
@@ -126,6 +130,17 @@ class Findings:
             if known is value:
                 return role
         return None
+
+    def is_the_very(self, name: str, value: Any) -> bool:
+        return any(known is value and role == name for known, role in self.very)
+
+    def has_an_empty_mean(self) -> Any:
+        """Whether some torch loss was a mean over nothing, which is NaN."""
+        empty: Any = False
+        for term in self.terms:
+            if isinstance(term.count, Tensor):
+                empty = (term.count == 0) | empty
+        return empty
 
     def term(self, value: Any) -> Term | None:
         for term in self.terms:
@@ -176,9 +191,9 @@ def _as_called(loss: Any, arguments: Arguments) -> Arguments:
 
 def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _PAIRING and len(args) > 1:
-        if args[0] is findings.output and args[1] is findings.target:
+        if findings.is_the_very("output", args[0]) and findings.is_the_very("target", args[1]):
             args = (args[0], paired(args[0], args[1]), *args[2:])
-        elif args[0] is findings.target and args[1] is findings.output:
+        elif findings.is_the_very("target", args[0]) and findings.is_the_very("output", args[1]):
             args = (paired(args[1], args[0]), *args[1:])
     result = call_user(func, *args, **kwargs)
     if not args:
@@ -188,6 +203,8 @@ def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str,
         findings.forget(args[0])
     if role is not None:
         findings.roles.append((result, role))
+        if func in _CASTS and findings.is_the_very(role, args[0]):
+            findings.very.append((result, role))
     if term is not None:
         findings.terms.append(term)
     return result
@@ -205,8 +222,13 @@ def _role_after(findings: Findings, func: Any, args: Any, result: Any) -> str | 
         return role if in_order and result.numel() == args[0].numel() else None
     if func in _SIGMOIDS and role == "output":
         return "sigmoid"
-    scaled = func in _PRODUCTS and len(args) == 2 and not isinstance(args[1], Tensor)
-    return "ranking" if role in ("output", "ranking") and (scaled or func in _SOFTMAXES) else None
+    if role not in _RANK_AS_THE_OUTPUT:
+        return None
+    if func in _PRODUCTS and len(args) == 2 and not isinstance(args[1], Tensor):
+        return "scaled" if role in ("output", "scaled") else "ranking"
+    if func in _LOGS and role == "output":
+        return "log"
+    return "ranking" if func in _LOGS or func in _SOFTMAXES else None
 
 
 def _term_after(findings: Findings, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Term | None:
@@ -267,18 +289,16 @@ def _element_pairs(
     findings: Findings, loss: Any, arguments: Arguments, ranges: tuple[LabelRange, ...]
 ) -> tuple[Tensor, Tensor]:
     values, target, output = arguments["input"], arguments["target"], findings.output
-    for each in ranges if loss in torch_losses.BINARY else ():
+    # With weights, or before a reduction of its own, the criterion may be masking labels such as -1.
+    every_label_counts = torch_losses.reduction(arguments) != "none" and arguments.get("weight") is None
+    for each in ranges if loss in torch_losses.BINARY and every_label_counts else ():
         if each.least < 0 or each.greatest > 1:
             raise ValueError(each.sentence + "A binary cross-entropy needs them from 0 to 1.")
     # Where the criterion has reshaped either of the two, its broadcast is meant.
     as_given = findings.role(target) == "target" and isinstance(findings.target, Tensor)
-    if (
-        as_given
-        and isinstance(output, Tensor)
-        and (values.shape, target.shape) == (output.shape, findings.target.shape)
-    ):
+    if _has_a_shape_of(output, values) and _has_a_shape_of(findings.target, target):
         target = paired(values, target)
-        if target.shape != values.shape and values is output:
+        if target.shape != values.shape and values is output and as_given:
             raise ValueError(
                 f"{loss.__name__} compares element by element, but the model's output has shape {tuple(values.shape)} "
                 f"and the target {tuple(target.shape)}."
@@ -290,6 +310,10 @@ def _element_pairs(
     return values, target
 
 
+def _has_a_shape_of(given: Any, tensor: Tensor) -> bool:
+    return any(each.dim() == tensor.dim() and each.shape == tensor.shape for each in nested.tensors(given))
+
+
 _BINARY_LOGITS = (F.binary_cross_entropy_with_logits, F.soft_margin_loss, F.multilabel_soft_margin_loss)
 _OVER_CLASSES = (*torch_losses.BY_CLASS, F.multi_margin_loss)
 
@@ -297,18 +321,20 @@ _OVER_CLASSES = (*torch_losses.BY_CLASS, F.multi_margin_loss)
 def _note_facts(findings: Findings, loss: Any, scores: Tensor, target: Tensor, arguments: Arguments) -> None:
     facts, role, is_target = findings.facts, findings.role(scores), findings.role(target) == "target"
     if loss in _OVER_CLASSES and not findings.saw_the_target:
-        laid_out_alike = role in ("output", "ranking") and scores.shape == findings.output.shape
+        laid_out_alike = role in _RANK_AS_THE_OUTPUT and scores.shape == findings.output.shape
         facts.relabelled = not (is_target or laid_out_alike or facts.classes_first)
         if is_target or laid_out_alike:
             findings.saw_the_target = is_target
             are_logits = laid_out_alike and role == "output" and loss is F.cross_entropy
-            facts.output = "logits" if are_logits else "scores"
+            facts.output = "logits" if are_logits else "probabilities" if role == "log" else "scores"
             facts.classes, facts.classes_first = torch_losses.classes_in(scores), laid_out_alike
             facts.labels = None if is_target else arguments["target"]
             facts.ignored = torch_losses.ignored_label(arguments)
     elif facts.classes is not None:
         return
-    elif (loss in _BINARY_LOGITS and role == "output") or (loss is F.binary_cross_entropy and role == "sigmoid"):
+    elif (loss in _BINARY_LOGITS and role in ("output", "scaled")) or (
+        loss is F.binary_cross_entropy and role == "sigmoid"
+    ):
         facts.output = "binary logits"
         facts.labels = target > 0 if loss is F.soft_margin_loss and is_target else None
     elif loss is F.binary_cross_entropy and role == "output":

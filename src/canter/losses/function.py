@@ -157,6 +157,13 @@ class LossFn:
         if divides:
             return LossOutput(loss / rows, rows, output, target, facts=found.facts)
         summed = term is not None or isinstance(self.loss, criterion.Summed)
+        has_empty_mean = found.has_an_empty_mean()
+        if isinstance(has_empty_mean, Tensor) and isinstance(
+            loss, Tensor
+        ):  # all its labels are ignored: it adds nothing
+            return LossOutput(
+                loss, rows * ~(has_empty_mean & loss.isnan().any()), output, target, {}, summed, found.facts
+            )
         return LossOutput(loss, rows, output, target, summed=summed, facts=found.facts)
 
     def _own_loss(self, micro_batch: MicroBatch) -> LossOutput:

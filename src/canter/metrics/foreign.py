@@ -14,17 +14,21 @@ from canter.losses import criterion
 from canter.losses.torch_losses import paired
 
 _MOST_HELD = 1 << 26  # bytes of outputs and targets that are held for a function that returns one value
+_MOST_UNDECIDED = 1 << 20  # bytes of scores from 0 to 1, after which they are taken for probabilities
 
 
 class TorchMetric:
     """A copy of a torchmetrics object, which may be made of others."""
 
     def __init__(self, metric: Any, device: torch.device) -> None:
-        self.metric = copy.deepcopy(metric).to(device)
-        self.kind: str | None = None
-        for part in self._parts().values():
-            if type(part).update.__module__.startswith("torchmetrics.classification"):
-                part.update = partial(self._as_probabilities, part.update)
+        self.metric, self.device = copy.deepcopy(metric).to(device), device
+        self.kind: str | None = None  # what the loss has shown the output to be
+        classifiers = [part for part in self._parts().values() if _is_classifier(part)]
+        for part in classifiers:
+            part.update = partial(self._as_probabilities, part.update, "Multiclass" in type(part).update.__qualname__)
+        self.classifies = bool(classifiers)
+        self.met_logits, self.held_bytes = False, 0
+        self.held: list[Any] = []
         self.clear()
 
     def _parts(self) -> dict[str, Any]:
@@ -32,22 +36,50 @@ class TorchMetric:
             self.metric.values()  # a collection hands out the states that its members share
         return {path: part for path, part in self.metric.named_modules() if hasattr(part, "add_state")}
 
-    def _as_probabilities(self, update: Callable[..., None], scores: Tensor, target: Tensor) -> None:
-        """torchmetrics guesses for each batch whether scores are logits. The loss has shown it."""
-        if self.kind in ("logits", "binary logits") and scores.is_floating_point():
+    def _as_probabilities(
+        self, update: Callable[..., None], over_classes: bool, scores: Tensor, target: Tensor
+    ) -> None:
+        """torchmetrics would guess for each batch anew whether its scores are logits."""
+        if scores.is_floating_point() and (self.kind in ("logits", "binary logits") or self.met_logits):
             scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-            scores = scores.softmax(1) if self.kind == "logits" else scores.sigmoid()
+            over_classes = self.kind == "logits" or (self.met_logits and over_classes)
+            scores = scores.softmax(1) if over_classes else scores.sigmoid()
+        elif scores.is_floating_point() and self.kind == "estimates":
+            scores = scores.clamp(0, 1)
         update(scores, target)
 
     def update(self, output: Any, target: Any, kind: str | None) -> None:
-        self.kind = kind
-        self.metric.update(output, paired(output, target))
+        self.kind, target = kind, paired(output, target)
+        are_scores = self.classifies and isinstance(output, Tensor) and output.is_floating_point()
+        if are_scores and kind in (None, "scores") and not self.met_logits:
+            self._look_for_logits(output, target)
+        self.metric.update(output, target)
+
+    def _look_for_logits(self, output: Tensor, target: Any) -> None:
+        """A score outside 0 to 1 shows that all are logits. Until then batches are held, to be read again as such."""
+        if not ((output < 0) | (output > 1)).any():
+            self.held_bytes += output.nbytes
+            self.held.append(nested.on_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target)))
+            if self.held_bytes > _MOST_UNDECIDED:
+                self.held.clear()
+            return
+        if self.held_bytes > _MOST_UNDECIDED:
+            raise ValueError(
+                f"{type(self.metric).__name__} took the outputs for probabilities, but now one lies outside 0 to 1. "
+                "Give it probabilities: canter.Loss(mean, output=logits.sigmoid(), target=...)."
+            )
+        self.met_logits = True
+        if self.held:
+            self.metric.reset()
+        while self.held:
+            self.metric.update(*nested.on_tensors(lambda tensor: tensor.to(self.device), self.held.pop(0)))
 
     def figures(self, name: str) -> dict[str, float]:
         return _flat(name, self.metric.compute())
 
     def clear(self) -> None:
         self.metric.reset()
+        self.met_logits, self.held_bytes, self.held = False, 0, []
 
     def state_dict(self) -> dict[str, Any]:
         """Wrappers keep some state in plain attributes, such as a running extreme or a count of updates."""
@@ -56,12 +88,20 @@ class TorchMetric:
             return {k: v for k, v in vars(part).items() if type(v) is Tensor or (k[0] == "_" and type(v) is int)}
 
         parts = {path: unregistered(part) | part.metric_state for path, part in self._parts().items()}
-        return {path: {k: v for k, v in state.items() if k != "_computed"} for path, state in parts.items()}
+        saved = {path: {k: v for k, v in state.items() if k != "_computed"} for path, state in parts.items()}
+        return saved | {"?": {"met_logits": self.met_logits, "held_bytes": self.held_bytes, "held": list(self.held)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if own := state.get("?"):  # no part has such a path
+            self.met_logits, self.held_bytes, self.held = own["met_logits"], own["held_bytes"], list(own["held"])
         for path, part in self._parts().items():
             for key, value in state.get(path, {}).items():
                 setattr(part, key, value)
+
+
+def _is_classifier(part: Any) -> bool:
+    """One whose `update` is torchmetrics' own. A user's may do anything with the scores."""
+    return type(part).update.__module__.startswith("torchmetrics.classification")
 
 
 def _flat(name: str, result: Any) -> dict[str, float]:
@@ -77,8 +117,9 @@ def _flat(name: str, result: Any) -> dict[str, float]:
 class Function:
     """A function of (output, target).
 
-    Several values are averaged, and so is the result of a torch loss. Any other single value may be no mean at all,
-    as an F1 is not. So its batches are held, and the figure is its value for all of them at once. A pass too large to
+    Several values are averaged, and so is the result of a torch loss. Any other single value, or one for each
+    column, may be no mean at all, as an F1 is not.
+    So its batches are held, and the figure is its value for all of them at once. A pass too large to
     hold is taken in parts, which is right only if in each part that value is the mean of the batches' values.
     """
 
@@ -95,14 +136,17 @@ class Function:
             )
         self.name, self.function = name, function
         self.passes: dict[str, dict[str, Any]] = {}  # by the name of the figure
+        self.averaged: set[str] = set()  # the figures whose pass began with a value for each thing counted
 
     def update(self, output: Any, target: Any, figure: str) -> tuple[Any, Any] | None:
         """The batch's total and count, unless the batch is held."""
         result, found = criterion.call(self.function, output, target)
         values, term = torch.as_tensor(result).double(), found.term(result)
-        if values.dim():
+        if values.dim() and figure not in self.passes and not _is_by_column(values, output):
+            self.averaged.add(figure)
+        if values.dim() and figure in self.averaged:
             return float(values.sum()), values.numel()
-        if term is not None and not term.summed:
+        if term is not None and not term.summed and not values.dim():
             return (float(values * term.count), float(term.count)) if term.count else None
         held = self.passes.setdefault(figure, {"batches": [], "bytes": 0, "total": 0.0, "rows": 0, "parts": 0})
         pair = nested.on_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target))
@@ -110,7 +154,7 @@ class Function:
             raise self._refusal("its batches differ in shape, so that they cannot be joined")
         if held["bytes"] > _MOST_HELD and len(held["batches"]) > 1:
             self._let_go(held)
-        held["batches"].append([pair, float(values), batches.MicroBatch((output, target)).rows])
+        held["batches"].append([pair, float(values.mean()), batches.MicroBatch((output, target)).rows])
         held["bytes"] += sum(tensor.nbytes for tensor in nested.tensors(pair))
         return None
 
@@ -119,7 +163,8 @@ class Function:
         if len(pairs) == 1:
             return values[0]
         with torch.no_grad():
-            return float(criterion.call(self.function, *nested.join(list(pairs), list(rows)))[0])
+            result, _ = criterion.call(self.function, *nested.join(list(pairs), list(rows)))
+        return float(torch.as_tensor(result, dtype=torch.float64).mean())
 
     def _checked_total(self, held: list[Any]) -> tuple[float, int]:
         total, rows = sum(value * rows for _, value, rows in held), sum(rows for _, _, rows in held)
@@ -151,13 +196,21 @@ class Function:
         return figures
 
     def clear(self) -> None:
-        self.passes = {}
+        self.passes, self.averaged = {}, set()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.passes
+        return self.passes | dict.fromkeys(sorted(self.averaged))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.passes = nested.on_tensors(Tensor.cpu, state)
+        self.passes = {figure: nested.on_tensors(Tensor.cpu, held) for figure, held in state.items() if held}
+        self.averaged = state.keys() - self.passes.keys()
+
+
+def _is_by_column(values: Tensor, output: Any) -> bool:
+    """Whether the function may have reduced over the rows. To hold its batches is right even if it has not."""
+    if not isinstance(output, Tensor) or not output.dim() or len(values) == len(output):
+        return False
+    return values.shape in (output.shape[1:], (1, *output.shape[1:]))
 
 
 def _row_shapes(pair: Any) -> list[Any]:

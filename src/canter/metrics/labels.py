@@ -59,6 +59,7 @@ def read(output: Tensor, target: Tensor, options: Options, facts: ClassFacts, na
         )
     ranges = facts.ranges if facts.labels is None else ()
     target = target if facts.labels is None else facts.labels
+    output = output.log() if facts.output == "probabilities" else output
     same_size = output.numel() == target.numel()
     one_score = same_size and (output.dim() < 2 or output.shape[-1] == 1 or output.shape[1] == 1)
     one_score = one_score and facts.classes is None
@@ -84,9 +85,8 @@ def _shapes(output: Tensor, target: Tensor) -> str:
 
 
 def _yes_or_no(output: Tensor, target: Tensor, options: Options, facts: ClassFacts, name: str) -> Classes:
-    if [size for size in output.shape if size != 1] != [
-        size for size in target.shape if size != 1
-    ] and target.dim() > 1:
+    sizes = [[size for size in tensor.shape if size != 1] for tensor in (output, target)]
+    if sizes[0] != sizes[1] and target.dim() > 1:
         raise ValueError(f"{name} needs a label for each score, but {_shapes(output, target)}.")
     scores, labels = output.reshape(-1), target.reshape(-1)
     threshold = _THRESHOLDS.get(facts.output or "") if options.threshold is None else options.threshold
@@ -130,6 +130,8 @@ def _from_ids(output: Tensor, target: Tensor, options: Options, facts: ClassFact
     fits_first = target.shape == output.shape[:1] + output.shape[2:] and options.class_dim != -1
     if not (fits_last or fits_first):
         raise ValueError(f"{name} needs a score for each class, but {_shapes(output, target)}.")
+    if fits_last and fits_first and output.dim() > 2 and facts.classes is None:
+        raise ValueError(f"{name} cannot tell where the classes are: {_shapes(output, target)}. Say class_dim=1 or -1.")
     scores = _by_class(output, 1 if fits_first and (facts.classes_first or not fits_last) else -1)
     given = target.reshape(-1)
     labels = given.long()

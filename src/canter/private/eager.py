@@ -20,6 +20,10 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
+def hugging_face_checksum(dataset: Any) -> Any:
+    return getattr(dataset, "_fingerprint", None)
+
+
 def write_count(tensor: Tensor) -> int:
     """Grows with each write in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -33,6 +33,8 @@ def load_weights(script: Script, path: str | PathLike[str]) -> None:
         best = saved["best"]["record"]
         if best is not None and world.lead((place / files.BEST).exists):
             took += f" The best, from step {best['step']:,}, are in {place / files.BEST}."
+        if saved["job"]["settings"].get("preprocess") is not None:
+            took += " Its preprocess was not taken: load_best() and load() bring that too."
         log.info("%s", took)
     script.note_weights_loaded()
 
@@ -63,7 +65,13 @@ def _saved_best(script: Script) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     best, then, now = saved["best"], saved["job"]["settings"], script.job.describe()
     if best["weights"] is None:
         return None, {}
-    if then["preprocess"] is not None and job.kind(then["preprocess"]) != job.kind(now["preprocess"]):
+    # The name of a plain function says nothing of what it does.
+    needs_that_kind = "preprocess" in saved or now["preprocess"] is None
+    if (
+        then["preprocess"] is not None
+        and needs_that_kind
+        and job.kind(then["preprocess"]) != job.kind(now["preprocess"])
+    ):
         raise RunError(
             f"The run in {folder.path} was trained with preprocess={job.kind(then['preprocess'])}, but this trainer "
             f"has {job.kind(now['preprocess'])}. Give it the same kind, and load_best fills in its state."
@@ -108,7 +116,7 @@ def refuse_other_weights(script: Script, source: Source) -> None:
     else:
         raise RunError(
             f"{folder.path} holds a run, but this trainer has not loaded it. Call load_best() for its best weights, "
-            "load_weights(run_dir) for its last, or fit to go on with it. For the model as it is, give no run_dir."
+            "load(run_dir) for its last, or fit to go on with it. For the model as it is, give no run_dir."
         )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from canter.data.rows import Rows
 from canter.data.source import Source
 from canter.data.streams import Stream
 from canter.runs import job
@@ -20,24 +21,47 @@ class Change:
     new_validation: bool
 
 
-def describe(source: Source, val: Source | None, arguments: Settings, is_saved: bool) -> Settings:
-    """Every process calls this. Only a run that `is_saved` needs the fuller checksum, which takes longer."""
-    training = source.describe(job.SAMPLE_BYTES)
-    training["data.sample"] = [training["data"], training.get("data.loaded")]
-    if is_saved:
-        training |= source.describe(job.CHECKED_BYTES)
-    about_val = {"data": None} if val is None else val.describe(job.CHECKED_BYTES)
-    validation = {f"validation {key}": value for key, value in about_val.items() if key.startswith("data")}
+class Stages:
+    """A dataset or a sampler may change as it is read, as one with a cache does. A rerun does not read it for the fits
+    that are done. So data that is as the last fit left it is described as that fit found it.
+    """
 
-    by_process = source.context.world.gather((training, validation))
-    for at, given in enumerate((source, val)):
-        if not isinstance(given, Stream) and any(each[at] != by_process[0][at] for each in by_process):
-            raise ValueError(
-                "The processes were given different rows. Give each all the rows, in the same order, and canter splits "
-                "every batch; or give each its own ready batches."
-            )
-    training, validation = by_process[0]
-    return job.label(training | validation | arguments)
+    def __init__(self) -> None:
+        self.found: dict[tuple[str, int], Settings] = {}  # by the use of the data, and the bytes that were looked at
+        self.left: dict[tuple[str, int], Settings] = {}
+        self.in_use: dict[tuple[str, int], Source] = {}
+
+    def _of(self, use: str, source: Source, budget: int) -> Settings:
+        now = source.describe(budget)
+        if isinstance(source, Rows) and source.may_draw:
+            self.in_use[use, budget] = source
+            if now != self.left.get((use, budget)):
+                self.found[use, budget] = now
+            return dict(self.found[use, budget])
+        return now
+
+    def note_end(self) -> None:
+        self.left = {key: source.describe(key[1]) for key, source in self.in_use.items()}
+        self.in_use = {}
+
+    def describe(self, source: Source, val: Source | None, arguments: Settings, is_saved: bool) -> Settings:
+        """Every process calls this. Only a run that `is_saved` needs the fuller checksum."""
+        training = self._of("train", source, job.SAMPLE_BYTES)
+        training["data.sample"] = [training["data"], training.get("data.loaded")]
+        if is_saved:
+            training |= self._of("train", source, job.CHECKED_BYTES)
+        about_val = {"data": None} if val is None else self._of("val", val, job.CHECKED_BYTES)
+        validation = {f"validation {key}": value for key, value in about_val.items() if key.startswith("data")}
+
+        by_process = source.context.world.gather((training, validation))
+        for at, given in enumerate((source, val)):
+            if not isinstance(given, Stream) and any(each[at] != by_process[0][at] for each in by_process):
+                raise ValueError(
+                    "The processes were given different rows. Give each all the rows, in the same order, and canter "
+                    "splits every batch; or give each its own ready batches."
+                )
+        training, validation = by_process[0]
+        return job.label(training | validation | arguments)
 
 
 def compare(then: Settings, now: Settings, other_validation: bool) -> Change:

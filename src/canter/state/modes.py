@@ -113,12 +113,7 @@ class Modes:
         remembered = self.arrived, self.woken
         with lock(self.model):
             found = read(self.model)
-            # A caller's model.eval() is for the caller's own use. Any other change is meant for training.
-            for_own_use = self.left.get(self.model, False) and not found[self.model]
-            unchanged = [
-                each for each in found if each in self.used and (for_own_use or found[each] == self.left[each])
-            ]
-            write(found | {each: self.used[each] for each in unchanged})
+            write(found | {each: self.used[each] for each in self._not_set_for_training(found)})
             self.arrived = {each: self.arrived.get(each, now) for each, now in found.items()}
             self.trained, self.active = None, True
             self.wake(announce=not trial)
@@ -133,6 +128,17 @@ class Modes:
                     self.used = read(self.model)
                 write(found)
                 self.left = self.left if trial else read(self.model)
+
+    def _not_set_for_training(self, found: Flags) -> list[nn.Module]:
+        """The modules of which the caller has said nothing since training last ran."""
+        known = [module for module in found if module in self.used]
+        # A model.eval() is for the caller's own use, unless a part with weights was then put back in training mode.
+        was_put_in_eval = self.left.get(self.model, False) and not found[self.model]
+        if was_put_in_eval and not any(found[each] and next(each.parameters(), None) is not None for each in known):
+            return known
+        # train() and eval() reach all that is inside a module, so they speak for its parts too.
+        switched = {part for module in known if found[module] != self.left[module] for part in module.modules()}
+        return [module for module in known if module not in switched]
 
     def wake(self, announce: bool = True) -> None:
         """Put in training mode whatever has come to have something to train. Each module is woken at most once."""

@@ -1,6 +1,7 @@
 """A module's state, as it is saved and restored."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -58,10 +59,11 @@ class ModuleState:
         self.module = module
         self.original = self._numbers()  # a save holds only the numbers that differ from these
         self.left = self.original  # as training last left them
+        self.left_tensors = WeakValueDictionary(self._attributes())
 
-    def note_numbers(self) -> None:
+    def note_attributes(self) -> None:
         """As training leaves them. Later changes are the user's."""
-        self.left = self._numbers()
+        self.left, self.left_tensors = self._numbers(), WeakValueDictionary(self._attributes())
 
     def _numbers(self) -> dict[tuple[str, str], Any]:
         return {
@@ -71,42 +73,66 @@ class ModuleState:
             if isinstance(value, (int, float, np.number)) and name != "training" and not hasattr(module, COMPILED_CHILD)
         }
 
-    def _loose_tensors(self) -> dict[str, Tensor]:
-        """Its buffers, and the tensors that it keeps in plain attributes."""
-        found = {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
-        for path, module in self.module.named_modules():
-            found |= {plain_name(f"{path}.{k}".lstrip(".")): v for k, v in vars(module).items() if type(v) is Tensor}
-        return found
+    def _named_buffers(self) -> dict[str, Tensor]:
+        return {plain_name(name): buffer for name, buffer in self.module.named_buffers()}
+
+    def _attributes(self) -> dict[str, Tensor]:
+        """The tensors that it keeps in plain attributes."""
+        return {
+            plain_name(f"{path}.{name}".lstrip(".")): value
+            for path, module in self.module.named_modules()
+            for name, value in vars(module).items()
+            if type(value) is Tensor
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        own = weights(self.module)
+        own, loose = weights(self.module), self._named_buffers() | self._attributes()
         return {
             "weights": own,
-            "buffers": {name: t for name, t in self._loose_tensors().items() if name not in own and is_set(t)},
+            "buffers": {name: t for name, t in loose.items() if name not in own and is_set(t)},
             "trained": {plain_name(name): p.requires_grad for name, p in self.module.named_parameters()},
             "numbers": [[*key, value] for key, value in self._numbers().items() if self.original.get(key) != value],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.note_numbers()
+        self.note_attributes()
         self.load_values(state)
         for name, p in self.module.named_parameters():
             p.requires_grad = state["trained"].get(plain_name(name), p.requires_grad)
 
     def load_values(self, state: dict[str, Any]) -> None:
-        """What the module's outputs depend on. A number that the user has set since training stays."""
+        """What the module's outputs depend on. A plain attribute that has been set since training stays."""
         modules = {plain_name(path): module for path, module in self.module.named_modules()}
-        buffers = self._loose_tensors()
+        buffers, attributes = self._named_buffers(), self._attributes()
         device = next((t.device for t in self.module.parameters()), None)
-        for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():
+
+        def replace(name: str, saved: Tensor, now: Tensor | None) -> None:
             path, _, attribute = name.rpartition(".")
-            if name in buffers and _can_take(buffers[name], saved):
-                if not torch.equal(buffers[name], saved.to(buffers[name])):
-                    buffers[name].detach().copy_(saved)
-            elif path in modules and (name not in buffers or is_set(buffers[name])):  # it has grown, or began as None
-                dtype = buffers[name].dtype if name in buffers else saved.dtype
-                setattr(modules[path], attribute, saved.to(device, dtype, copy=True))
+            if path in modules:
+                setattr(
+                    modules[path], attribute, saved.to(device, saved.dtype if now is None else now.dtype, copy=True)
+                )
+
+        for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():
+            now = buffers.get(name)
+            if now is not None and _can_take(now, saved):
+                if not torch.equal(now, saved.to(now)):
+                    now.detach().copy_(saved)
+            elif name not in attributes and (now is None or is_set(now)):  # it has grown, or began as None
+                replace(name, saved, now)
         load_weights(self.module, state["weights"])
+
+        # An attribute may be the user's own data, so it is replaced, not written to. One that views a weight is equal.
+        for name, now in attributes.items():
+            saved, is_trained = state["buffers"].get(name), now.is_leaf and now.requires_grad
+            if saved is None or now is not self.left_tensors.get(name):
+                continue
+            if _can_take(now, saved) and is_trained:
+                now.detach().copy_(saved)
+            elif not (_can_take(now, saved) and torch.equal(now, saved.to(now))):
+                replace(name, saved, now)
+        self.left_tensors.update({k: v for k, v in self._attributes().items() if v is not attributes.get(k)})
+
         numbers = {} if state["numbers"] is None else self.original | {(p, n): v for p, n, v in state["numbers"]}
         for (path, name), value in numbers.items():
             now = vars(modules[path]).get(name) if path in modules else value

@@ -83,7 +83,7 @@ class GraphExecutor:
         if self.config.device.type != "cpu":  # the next replay would overwrite them
             outputs = [output.clone() for output in outputs]
         results, number = call.program.unflatten(outputs), self.config.number
-        totals = Totals(number(results["total"]), number(results["count"]), rows, summed=False)
+        totals = Totals(number(results["total"]), number(results["count"]), rows, loss_is_sum=False)
         part = MicroBatchOutput({}, False, results["for_hooks"], results["output_kind"])
         return StepOutput(totals, self._succeeded(), results["for_hooks"], [part])
 

@@ -179,7 +179,7 @@ def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[
     """Returns whether the update was applied."""
     grads, (total, count) = fresh
     optimizer = TracedOptimizer(update, kept["params"], lambda: grads, kept, Checksums())
-    totals = Totals(total, count, rows=0, summed=False)
+    totals = Totals(total, count, rows=0, loss_is_sum=False)
     return step.clip_and_update(optimizer, replace(config, waits=False), StepRequest(), totals).applied
 
 

@@ -11,31 +11,28 @@ from bench.fresh import child
 from bench.timing import heads, interleave, ratios, row, spread
 from bench.workloads import WORKLOADS
 from canter.core.switches import turned_off
-from canter.kernels import registry
+from canter.kernels import processor, registry
 
 IN_GRAPHS = {
-    "fused products": ["online", "mlp"],
+    "plain products": ["online"],
+    "tiled products": ["mlp", "silu-mlp", "transformer"],
     "oneDNN products": ["wide"],
     "stored products": ["wide"],
     "checksums from factors": ["online", "wide"],
     "dropout masks": ["transformer"],
     "channels last": ["lenet", "conv1d"],
     "patch convolution": ["lenet", "lenet-1"],
-    "stored filter gradients": ["lenet-1", "conv1d"],
-    "stored transpositions": ["lenet", "conv1d"],
-    "batch norm": ["vgg"],
-    "group norm": ["unet"],
     "tiled pooling": ["lenet"],
-    "pooled ReLU": ["lenet"],
     "torch's pooling": ["unet"],
     "torch's unfolding": ["unfold"],
-    "recurrent scan": ["gru", "lstm"],
+    "GRU scan": ["gru"],
     "bare kernels": ["online"],
     "scratch memory": ["online", "mlp"],
-    "one thread for small graphs": ["online"],
+    "one thread for small graphs": ["small"],
 }
 IN_EAGER_STEPS = {"eager oneDNN products": ["wide"], "fused optimizer": ["mlp"]}
-IN_COMPILING = {"early builds": ["vgg"], "type tables once": ["vgg"], "fewer simplifications": ["vgg"]}
+IN_COMPILING = {"early builds": ["vgg"]}
+ONLY_WITH_AVX512 = ("tiled products", "oneDNN products", "eager oneDNN products")
 # This serves the processors on which oneDNN's products are not used, so those are off on both sides.
 ALSO_OFF = {"stored products": ("oneDNN products",)}
 
@@ -47,6 +44,9 @@ def rewrites(options):
     for table, compile in ((IN_GRAPHS, True), (IN_EAGER_STEPS, "auto")):
         with_all = {}
         for name, label in _cases(table, options):
+            if name in ONLY_WITH_AVX512 and not processor.ONEDNN_PAYS:
+                row(name, label, "not used on this processor")
+                continue
             others = ALSO_OFF.get(name, ())
             if (label, others) not in with_all:
                 with_all[label, others] = _epoch(label, compile, others)

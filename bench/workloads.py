@@ -130,6 +130,7 @@ OTHERS = {
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),
     "large-lstm": Workload(partial(Recurrent, nn.LSTM, 384), ADAM, 96, 4),
     "unet": Workload(UNet, ADAM, 16, 32),
+    "small": Workload(partial(dense, 32), MOMENTUM, 4, 1536),
     "unfold": Workload(Patches, ADAM, 32, 32),
     "lenet-1": Workload(lenet, SGD, 1, 512),
 }

@@ -1,7 +1,5 @@
 """Convolutions run channels-last, which is the layout that oneDNN and cuDNN work in."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from canter.core.errors import call_user
+from canter.kernels.group_norm import group_norm
 from canter.private import tracing
 from canter.private.eager import write_count
 from canter.private.tracing import size_hint
@@ -67,17 +66,8 @@ class ChannelsLast:
     def conv1d(self, *args: Any, **kwargs: Any) -> Any:
         return _conv1d(*args, **kwargs) if self._changes(args) else NotImplemented
 
-    def if_allowed(self, table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-        """For other rewrites that choose the layout of their results."""
-        return table if self.allowed else {}
-
-    def once_changed(self, table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-        """For those that may do so only after a convolution has."""
-
-        def gated(replacement: Any, *args: Any, **kwargs: Any) -> Any:
-            return replacement(*args, **kwargs) if self.changed else NotImplemented
-
-        return {function: partial(gated, replacement) for function, replacement in table.items()}
+    def group_norm(self, *args: Any, **kwargs: Any) -> Any:
+        return group_norm(*args, **kwargs) if self.changed else NotImplemented
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Any other function of the model's."""

@@ -79,13 +79,16 @@ class Draws:
         """While tracing, any other draw: it stays torch's, and the graph hands back a copy."""
         self.count += 1
         result = call_user(func, *args, **kwargs)
-        self.values[self.count] = [tensor.clone() for tensor in written(func, args, result)]
+        drawn = [result[1]] if func is aten.native_dropout.default else written(func, args, result)
+        self.values[self.count] = [tensor.clone() for tensor in drawn]
         return result
 
     def repeat(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.count += 1
         if self.count in self.orders and func in _MASKS:
             return self._masked(func, args)
+        if self.count in self.values and func is aten.native_dropout.default:
+            return _dropped(args[0], self.values[self.count][0].bool(), _share(args))
         result = call_user(func, *args, **kwargs)
         for tensor, value in zip(written(func, args, result), self.values.get(self.count, ())):
             if tensor.shape == value.shape:
@@ -96,8 +99,7 @@ class Draws:
         x, share = args[0], _share(args)
         if func is aten.bernoulli_.float:
             return x.copy_(self._mask(x, share))
-        mask = self._mask(x, 1 - share)
-        return x * mask * (1 / (1 - share)), mask
+        return _dropped(x, self._mask(x, 1 - share), share)
 
     def _mask(self, like: Tensor, keep: float) -> Tensor:
         assert self.keys is not None
@@ -106,6 +108,10 @@ class Draws:
         counter = torch.arange(like.numel(), dtype=torch.int32, device=like.device).view([like.shape[d] for d in order])
         bits = random_bits(counter.permute([order.index(dim) for dim in range(like.dim())]), keys)
         return bits < min(round(keep * 2**32), 2**32 - 1) - 2**31
+
+
+def _dropped(x: Tensor, mask: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    return x * mask * (1 / (1 - share)), mask
 
 
 def _share(args: Any) -> float:

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.private import tracing
-from canter.private.eager import write_count
 from canter.private.inductor import computed_once
 from canter.private.tracing import size_hint
 
@@ -16,7 +14,7 @@ _WIDEST = 16  # elements in a window
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, height: int, width: int, pools: "Pools") -> Tensor:
+    def forward(ctx: Any, x: Tensor, height: int, width: int) -> Tensor:
         rows, columns = x.shape[2] // height, x.shape[3] // width
         windows = x[:, :, : rows * height, : columns * width].permute(0, 2, 3, 1)
         best, *others = (windows[:, i::height, j::width] for i in range(height) for j in range(width))
@@ -26,14 +24,11 @@ class _Pool(torch.autograd.Function):
             best = torch.maximum(best, other)
         place, best = computed_once(place.contiguous()), computed_once(best.contiguous())
         ctx.spread = partial(_spread, place, height, width, x.shape[2] - rows * height, x.shape[3] - columns * width)
-        ctx.pools, ctx.x, ctx.best = pools, x, best
         return best.permute(0, 3, 1, 2).clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        whole = ctx.spread(grad := grad.permute(0, 2, 3, 1))
-        ctx.pools.latest = whole, ctx.x, lambda least: ctx.spread(torch.where(ctx.best <= least, 0, grad))
-        return whole, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.spread(grad.permute(0, 2, 3, 1)), None, None
 
 
 def _spread(place: Tensor, height: int, width: int, spare_rows: int, spare_columns: int, grad: Tensor) -> Tensor:
@@ -51,40 +46,24 @@ def _pair(value: Any) -> tuple[int, ...]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    """Whether these are one tensor, as far as their layout in memory goes."""
-    looks = [(tracing.memory(t), str((t.shape, t.stride(), t.storage_offset()))) for t in (one, other)]
-    return looks[0] == looks[1]
+def max_pool2d(
+    x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:  # fmt: skip
+    window = _pair(kernel_size)
+    tiles = _pair(stride or window) == window and _pair(padding) == (0, 0) and _pair(dilation) == (1, 1)
+    if not tiles or ceil_mode or return_indices or x.dim() != 4 or window[0] * window[1] > _WIDEST:
+        return NotImplemented
+    is_channels_last = x.is_floating_point() and size_hint(x.stride(1)) == 1
+    return _Pool.apply(x, *window) if is_channels_last else NotImplemented
 
 
-class Pools:
-    def __init__(self) -> None:
-        self.latest: Any = None  # the latest pooling's gradient, its input, and the gradient with a ReLU's applied
+def max_pool1d(x: Tensor, kernel_size: Any, stride: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if x.dim() != 3:
+        return NotImplemented
+    sizes = (1, _pair(kernel_size)[0]), (1, _pair(stride or kernel_size)[0])
+    pooled = max_pool2d(x.unsqueeze(2), *sizes, *args, **kwargs)
+    return pooled if pooled is NotImplemented else pooled.squeeze(2)
 
-    def table(self) -> dict[Any, Any]:
-        return {torch.nn.functional.max_pool2d: self.max_pool2d, torch.nn.functional.max_pool1d: self.max_pool1d}
 
-    def max_pool2d(
-        self, x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
-        ceil_mode: bool = False, return_indices: bool = False,
-    ) -> Any:  # fmt: skip
-        window = _pair(kernel_size)
-        tiles = _pair(stride or window) == window and _pair(padding) == (0, 0) and _pair(dilation) == (1, 1)
-        if not tiles or ceil_mode or return_indices or x.dim() != 4 or window[0] * window[1] > _WIDEST:
-            return NotImplemented
-        last = x.is_floating_point() and size_hint(x.stride(1)) == 1
-        return _Pool.apply(x, *window, self) if last else NotImplemented
-
-    def max_pool1d(self, x: Tensor, kernel_size: Any, stride: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if x.dim() != 3:
-            return NotImplemented
-        sizes = (1, _pair(kernel_size)[0]), (1, _pair(stride or kernel_size)[0])
-        pooled = self.max_pool2d(x.unsqueeze(2), *sizes, *args, **kwargs)
-        return pooled if pooled is NotImplemented else pooled.squeeze(2)
-
-    def threshold_backward(self, grad: Tensor, x: Tensor, least: float) -> Any:
-        """Only the maxima of a ReLU that is pooled get a gradient, so its backward needs only those."""
-        if self.latest is None:
-            return NotImplemented
-        whole, pooled, masked = self.latest
-        return masked(least) if _same(grad, whole) and _same(x, pooled) and not write_count(whole) else NotImplemented
+TABLE = {torch.nn.functional.max_pool2d: max_pool2d, torch.nn.functional.max_pool1d: max_pool1d}

@@ -95,10 +95,18 @@ def fused(a: Tensor, b: Tensor) -> Tensor:
     return (a.to(exact)[:, :, None] * b.to(exact)).sum(1).to(a.dtype)
 
 
-def fused_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    if not fuses(a, b):
+def _fused_if(rule: Callable[[Tensor, Tensor], bool], a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    if not rule(a, b):
         return NotImplemented
     return fused(a, b) if bias is None else fused(a, b) + bias
+
+
+def _tiles_beat_the_blas(a: Tensor, b: Tensor) -> bool:
+    """They do only where it leaves half of each vector unused, as oneDNN does."""
+    return processor.ONEDNN_PAYS and _is_small(a, b) and not _is_plain(a, b)
+
+
+plain_mm, tiled_mm = partial(_fused_if, _is_plain), partial(_fused_if, _tiles_beat_the_blas)
 
 
 def onednn_mm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:

@@ -1,6 +1,6 @@
 """Recurrent layers in a graph, at any length.
 
-On a CPU, a GRU or a small LSTM is a `scan`. The rest run best in oneDNN and cuDNN, which torch cannot trace. So each
+On a CPU, a GRU is a `scan`. The rest run best in oneDNN and cuDNN, which torch cannot trace. So each
 is one opaque operation, which runs the library's layer and keeps its autograd graph for the matching backward.
 """
 
@@ -11,10 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from canter.core.errors import call_user
-from canter.kernels import processor, scan
 from canter.private import tracing
 
-_SMALL = 1 << 19  # rows × width², beyond which oneDNN's LSTM is the faster, as it is without tiles
 _waiting: dict[int, tuple[Any, list[Tensor]]] = {}  # outputs and inputs, by the address of the ticket
 
 
@@ -92,18 +90,3 @@ def lstm(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
     if isinstance(hidden, Tensor):
         return call_user(torch.lstm, x, hidden, weights, *settings)
     return _layers("lstm", x, list(hidden), weights, *settings)
-
-
-def scanned_gru(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
-    if isinstance(weights, Tensor) or not x.is_cpu:
-        return NotImplemented
-    return scan.layers(scan.compiled, x, [hidden], weights, *settings)
-
-
-def scanned_lstm(x: Tensor, hidden: Any, weights: Any, *settings: Any) -> Any:
-    if isinstance(hidden, Tensor) or not x.is_cpu or not processor.TILES_PAY:
-        return NotImplemented
-    _, rows, width = hidden[0].shape
-    if width != hidden[1].shape[2] or rows * width * width > _SMALL:
-        return NotImplemented
-    return scan.layers(scan.compiled, x, list(hidden), weights, *settings)

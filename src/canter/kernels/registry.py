@@ -12,12 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from canter.core import switches
-from canter.kernels import eager, norm, patches, products, recurrent, stock, stored
+from canter.kernels import eager, patches, pooling, products, recurrent, scan, stock
 from canter.kernels.channels_last import ChannelsLast
 from canter.kernels.checksums import Checksums
 from canter.kernels.draws import Draws
-from canter.kernels.pooling import Pools
-from canter.private.dispatch import TRACED_BATCH_NORM
 
 aten = torch.ops.aten
 Table = dict[Any, Any]  # by what is replaced, the function that replaces it
@@ -39,20 +37,15 @@ class TraceState:
     """What some rewrites remember from one operation of a trace to the next."""
 
     layouts: ChannelsLast = field(default_factory=ChannelsLast)
-    pools: Pools = field(default_factory=Pools)
     checksums: Checksums = field(default_factory=Checksums)
     draws: Draws = field(default_factory=Draws)
 
 
 def rewrites(state: TraceState) -> list[Rewrite]:
-    layouts, pools = state.layouts, state.pools
-    batch_norm = {
-        aten.native_batch_norm.default: norm.forward,
-        TRACED_BATCH_NORM: norm.forward,
-        aten.native_batch_norm_backward.default: norm.backward,
-    }
+    layouts = state.layouts
     return [
-        Rewrite("fused products", "operation", products.as_table(products.fused_mm)),
+        Rewrite("plain products", "operation", products.as_table(products.plain_mm), on_gpu=True),
+        Rewrite("tiled products", "operation", products.as_table(products.tiled_mm)),
         Rewrite("oneDNN products", "operation", products.as_table(products.onednn_mm)),
         Rewrite("stored products", "operation", {aten.mm.default: products.stored_mm}),
         Rewrite("eager oneDNN products", "eager", eager.KERNELS),
@@ -60,16 +53,12 @@ def rewrites(state: TraceState) -> list[Rewrite]:
         Rewrite("dropout masks", "operation", state.draws.mask_table(), on_gpu=True),
         Rewrite("channels last", "function", {torch.conv2d: layouts.conv2d, torch.conv1d: layouts.conv1d}, on_gpu=True),
         Rewrite("patch convolution", "operation", patches.TABLE),
-        Rewrite("stored filter gradients", "result", {aten.convolution_backward.default: stored.filter_gradient}),
-        Rewrite("stored transpositions", "result", {aten.clone.default: stored.transposition}),
-        Rewrite("batch norm", "operation", batch_norm),
-        Rewrite("group norm", "function", layouts.once_changed({F.group_norm: norm.group})),
-        Rewrite("tiled pooling", "function", layouts.if_allowed(pools.table())),
-        Rewrite("pooled ReLU", "operation", {aten.threshold_backward.default: pools.threshold_backward}),
+        Rewrite("tiled pooling", "function", pooling.TABLE if layouts.allowed else {}),
         Rewrite("torch's pooling", "operation", stock.MAX_POOLING),
         Rewrite("torch's unfolding", "operation", stock.UNFOLDING),
-        Rewrite("recurrent scan", "capture", {"gru": recurrent.scanned_gru, "lstm": recurrent.scanned_lstm}),
+        Rewrite("GRU scan", "capture", {"gru": scan.gru}),
         Rewrite("recurrent layers", "capture", {"gru": recurrent.gru, "lstm": recurrent.lstm}, False, on_gpu=True),
+        Rewrite("group norm", "function", {F.group_norm: layouts.group_norm}, for_speed=False),
         Rewrite("whole interpolation", "function", {F.interpolate: stock.interpolate}, for_speed=False),
         Rewrite("torch's resampling", "operation", stock.RESAMPLING, for_speed=False),
     ]

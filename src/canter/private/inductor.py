@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from typing import Any
 from unittest.mock import patch
@@ -21,7 +21,9 @@ from canter.private import tracing
 from canter.private.scratch import hoisted
 from canter.private.tracing import size_hint
 
-_SMALL = 1 << 17  # elements that one thread is through with before a second has started
+# One thread is faster than several while the largest tensor, of this many floats, fits half of its core's cache.
+_SMALL = torch.cpu.get_capabilities().get("l2_cache_size", 1 << 20) // 8
+_SMALL_BODY = 1 << 14
 _SETTINGS = {
     "cpp.min_chunk_size": 8192,  # smaller loops finish before a second thread has started
     "alignment_asserts": False,
@@ -59,7 +61,7 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Tensor], body: bool = Fals
     made = [node.meta.get("val") for node in calls if not getattr(node.target, "is_view", False)]
     on_cpu, settings = all(tensor.is_cpu for tensor in inputs), dict(_SETTINGS)
     largest = max((size_hint(tensor.numel()) for tensor in made if isinstance(tensor, Tensor)), default=0)
-    if largest <= (_SMALL // 8 if body else _SMALL) and switches.is_on("one thread for small graphs"):
+    if largest <= (_SMALL_BODY if body else _SMALL) and switches.is_on("one thread for small graphs"):
         settings["cpp.threads"] = 1
     if body:  # it runs between other parallel loops, so the threads are awake
         settings["cpp.min_chunk_size"] = 1024
@@ -67,7 +69,8 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Tensor], body: bool = Fals
     # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
     bare = len(calls) <= _SHORT and not any(word in str(node.target) for node in calls for word in _LAYERS)
     bare = bare and switches.is_on("bare kernels")
-    with torch._inductor.config.patch(settings | {"size_asserts": not bare}), _hurried() if on_cpu else nullcontext():
+    early = _building_early() if on_cpu and switches.is_on("early builds") else nullcontext()
+    with torch._inductor.config.patch(settings | {"size_asserts": not bare}), early:
         wrapped: Any = compile_fx(graph, list(inputs))
     kernel, outputs = _wrapped_kernel(wrapped), graph.graph.output_node().args[0]
     if kernel is None or not on_cpu:
@@ -86,14 +89,12 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Tensor], body: bool = Fals
 
 
 @contextmanager
-def _hurried() -> Iterator[None]:
+def _building_early() -> Iterator[None]:
     """Inductor writes all its kernels before it builds the first. Here a thread builds each as soon as it exists."""
-    import sympy
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Types
 
-    define, set_up, simplify = PythonWrapperCodegen.define_kernel, Types.__init__, sympy.simplify
+    define = PythonWrapperCodegen.define_kernel
 
     def build(body: str) -> None:
         pool.submit(copy_context().run, eval, body, {"async_compile": AsyncCompile()})
@@ -102,26 +103,12 @@ def _hurried() -> Iterator[None]:
         build(body)
         define(self, name, body, *args, **kwargs)
 
-    def set_up_once(self: Any) -> None:  # a singleton, which would make its tables anew for each operation
-        if not ready:
-            ready.append(set_up(self))
-
-    def simplify_if_need_be(index: Any, *args: Any, **kwargs: Any) -> Any:  # most indices are sums of multiples
-        linear = isinstance(index, sympy.Expr) and all(key.is_Atom for key in index.as_coefficients_dict())
-        return index if linear else simplify(index, *args, **kwargs)
-
-    ready: list[None] = []
-    patches: dict[str, Any] = {
-        "early builds": patch.object(PythonWrapperCodegen, "define_kernel", define_and_build),
-        "type tables once": patch.object(Types, "__init__", set_up_once),
-        "fewer simplifications": patch.object(sympy, "simplify", simplify_if_need_be),
-    }
-    with _compiling, ThreadPoolExecutor(1) as pool, ExitStack() as stack:
-        for name, each in patches.items():
-            if switches.is_on(name):
-                stack.enter_context(each)
-        if switches.is_on("early builds"):
-            build(_EMPTY_KERNEL)  # which has the headers precompiled
+    with (
+        _compiling,
+        ThreadPoolExecutor(1) as pool,
+        patch.object(PythonWrapperCodegen, "define_kernel", define_and_build),
+    ):
+        build(_EMPTY_KERNEL)  # which has the headers precompiled
         yield
 
 

@@ -22,6 +22,7 @@ IN_GRAPHS = {
     "dropout masks": ["transformer"],
     "channels last": ["lenet", "conv1d"],
     "patch convolution": ["lenet", "lenet-1"],
+    "batch norm": ["vgg"],
     "tiled pooling": ["lenet"],
     "torch's pooling": ["unet"],
     "torch's unfolding": ["unfold"],

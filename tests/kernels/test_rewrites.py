@@ -1,5 +1,6 @@
 """Each rewrite gives eager PyTorch's values and gradients."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -109,6 +110,26 @@ def test_onednn_at_any_size_and_layout(sizes, left, right):
     product = products.onednn(a, b)
     torch.testing.assert_close(product, a @ b, rtol=1e-4, atol=1e-4)
     assert product.is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(32, 24, 19, 19), (40, 24, 300)])
+@pytest.mark.parametrize(("affine", "tracks"), [(True, True), (False, False)])
+def test_batch_norm_is_precise_far_from_zero(shape, affine, tracks):
+    x = (torch.randn(shape) + 1000).movedim(1, -1).contiguous().movedim(-1, 1)
+    ours = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(24, 1e-3, 0.3, affine, tracks)
+    for parameter in ours.parameters():
+        nn.init.normal_(parameter)
+    exact, weights = copy.deepcopy(ours).double(), torch.randn(shape)
+
+    def results(module, x):
+        y = module(x := x.detach().requires_grad_())
+        return y, torch.autograd.grad((y * weights).sum(), [x, *module.parameters()]), list(module.buffers())
+
+    with Rewrites(CPU), torch.profiler.profile() as profile:
+        got = results(ours, x)
+    assert "aten::rsqrt" in {event.name for event in profile.events()}
+    torch.testing.assert_close(got[0], results(copy.deepcopy(exact), x.double())[0].float(), rtol=0, atol=2e-3)
+    torch.testing.assert_close(got, results(exact, x.double()), rtol=1e-3, atol=3e-2, check_dtype=False)
 
 
 @pytest.mark.inductor

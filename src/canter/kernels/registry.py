@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from canter.core import switches
-from canter.kernels import eager, patches, pooling, products, recurrent, scan, stock
+from canter.kernels import batch_norm, eager, patches, pooling, products, recurrent, scan, stock
 from canter.kernels.channels_last import ChannelsLast
 from canter.kernels.checksums import Checksums
 from canter.kernels.draws import Draws
@@ -53,6 +53,7 @@ def rewrites(state: TraceState) -> list[Rewrite]:
         Rewrite("dropout masks", "operation", state.draws.mask_table(), on_gpu=True),
         Rewrite("channels last", "function", {torch.conv2d: layouts.conv2d, torch.conv1d: layouts.conv1d}, on_gpu=True),
         Rewrite("patch convolution", "operation", patches.TABLE),
+        Rewrite("batch norm", "operation", batch_norm.TABLE),
         Rewrite("tiled pooling", "function", pooling.TABLE if layouts.allowed else {}),
         Rewrite("torch's pooling", "operation", stock.MAX_POOLING),
         Rewrite("torch's unfolding", "operation", stock.UNFOLDING),

@@ -1,11 +1,14 @@
-"""Watches ATen's operations as they run. A private name is read on import, so only graphs import this."""
+"""Watches ATen's operations as they run. Private names are read on import, so only graphs import this."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from canter.core import nested
+
+TRACED_BATCH_NORM = torch.ops.aten._native_batch_norm_legit.default
 
 
 class DispatchMode(TorchDispatchMode):

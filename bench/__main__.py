@@ -5,6 +5,7 @@ start     cold and warm start-up, break-even and peak memory, in fresh processes
 short     whole processes that take a plain loop 1, 10, 60 or 300 s, with a cold cache
 seeds     the final loss over five seeds
 ways      evaluate, predict, datasets, sequences, hooks and the other ways in
+checks    what the check of graphs costs
 rewrites  what each rewrite and shortcut gains
 saving    what saves cost
 models    fine-tuning two Hugging Face models
@@ -21,7 +22,7 @@ from bench import loops, workloads
 
 SUITES = {
     "steady": "steady", "seeds": "steady", "start": "fresh", "short": "fresh", "ways": "ways", "models": "ways",
-    "rewrites": "rewrites", "saving": "saving", "processes": "processes",
+    "checks": "checks", "rewrites": "rewrites", "saving": "saving", "processes": "processes",
 }  # fmt: skip
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

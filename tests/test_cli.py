@@ -36,6 +36,11 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+def test_help_names_the_commands():
+    text = python("-m", "canter", "--help").stdout
+    assert all(verb in text for verb in ("show", "report", "demo"))
+
+
 def test_show(runs):
     text = command("show", runs[0]).stdout
     assert all(word in text for word in ("finished", "best   val/loss", "Eager", "saves (2)")) and "\x1b" not in text

@@ -57,18 +57,20 @@ class LossFn:
 
     def __call__(self, micro_batch: MicroBatch, training: bool) -> LossOutput:
         if self.loss is None:
-            scored = self._own_loss(MicroBatch(self._prepared(micro_batch.batch), micro_batch.told_rows))
+            batch_loss = self._own_loss(MicroBatch(self._prepared(micro_batch.batch), micro_batch.told_rows))
         elif isinstance(self.loss, Objective):
             fn = self.loss.fn if training or self.loss.eval is None else self.loss.eval
-            scored = _read(call_user(fn, self.model, self._prepared(micro_batch.batch)), micro_batch)
+            batch_loss = _read(call_user(fn, self.model, self._prepared(micro_batch.batch)), micro_batch)
         else:
-            scored = self._criterion(micro_batch, training)
-        if not isinstance(scored.loss, Tensor) or scored.loss.numel() != 1:
-            found = f"has shape {tuple(scored.loss.shape)}" if isinstance(scored.loss, Tensor) else "is no tensor"
+            batch_loss = self._criterion(micro_batch, training)
+        if not isinstance(batch_loss.loss, Tensor) or batch_loss.loss.numel() != 1:
+            found = (
+                f"has shape {tuple(batch_loss.loss.shape)}" if isinstance(batch_loss.loss, Tensor) else "is no tensor"
+            )
             raise ValueError(f"The loss must be a scalar tensor, but it {found}. Return its mean.")
-        if scored.loss.dim():
-            scored.loss = scored.loss.reshape(())
-        return scored
+        if batch_loss.loss.dim():
+            batch_loss.loss = batch_loss.loss.reshape(())
+        return batch_loss
 
     def expect_labels(self, ranges: tuple[LabelRange, ...]) -> None:
         self.ranges = ranges
@@ -193,26 +195,26 @@ class LossFn:
             return self._hugging_face(result, LossOutput(loss, None, output, target), micro_batch)
         return LossOutput(loss, batches.rows_for_loss(*micro_batch), output, target)
 
-    def _hugging_face(self, result: Any, scored: LossOutput, micro_batch: MicroBatch) -> LossOutput:
+    def _hugging_face(self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch) -> LossOutput:
         """Fill in the count of labels, and pair each label with the logits that are for it."""
-        logits, labels = scored.output, scored.target
+        logits, labels = batch_loss.output, batch_loss.target
         by_class = isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape == logits.shape[:-1]
         by_class = by_class and not labels.is_floating_point() and logits.shape[-1] > 1
         if self.needs_eager_call:
             self.called = True
             sequences = by_class and labels.dim() > 1
             self.shifts = (
-                tokens.possible_shifts(self.model, result, scored.loss, logits, labels) if sequences else [False]
+                tokens.possible_shifts(self.model, result, batch_loss.loss, logits, labels) if sequences else [False]
             )
         if by_class and self.shifts:
-            scored.output = logits.flatten(0, -2)
-            scored.target = (tokens.shifted(labels) if self.shifts[0] else labels).flatten()
-            scored.count, scored.facts = (scored.target != IGNORED).sum(), ClassFacts("logits")
-            return scored
+            batch_loss.output = logits.flatten(0, -2)
+            batch_loss.target = (tokens.shifted(labels) if self.shifts[0] else labels).flatten()
+            batch_loss.count, batch_loss.facts = (batch_loss.target != IGNORED).sum(), ClassFacts("logits")
+            return batch_loss
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         kind = {"multi_label_classification": "binary logits", "regression": "estimates"}.get(problem or "")
-        scored.count, scored.facts = batches.rows_for_loss(*micro_batch), ClassFacts(kind, relabelled=by_class)
-        return scored
+        batch_loss.count, batch_loss.facts = batches.rows_for_loss(*micro_batch), ClassFacts(kind, relabelled=by_class)
+        return batch_loss
 
 
 def _first_layer(model: nn.Module) -> Any:

@@ -24,6 +24,7 @@ class Rows(Source):
     def __init__(self, data: Any, context: Context, order: Order) -> None:
         super().__init__(data, context)
         self.order, self.length, self.batch_size = order, order.length, order.size
+        self.may_change_as_read = isinstance(order, orders.LoaderOrder)
         self._cuts: Cuts | None = None
         if not self.length:
             raise ValueError("The data is empty: it has no rows, or fewer than one batch with drop_last=True.")
@@ -213,6 +214,7 @@ class Records(Rows):
     def __init__(self, data: Any, context: Context, order: Order, loading: Loading, loader: dict[str, Any]) -> None:
         super().__init__(data, context, order)
         self.loading, self.settings = loading, loader
+        self.may_change_as_read |= not isinstance(loading.dataset, (list, tuple))
         self.loader: DataLoader[Any] | None = None
         self.arriving: Iterator[Any] | None = None
 

@@ -35,6 +35,7 @@ class Source:
     length: int | None = None  # batches in an epoch, if known
     batch_size: int | None = None
     may_draw = True  # whether reading it runs code of the user's
+    may_change_as_read = False  # what `describe` sees of it
 
     def __init__(self, data: Any, context: Context) -> None:
         self.data, self.context = data, context

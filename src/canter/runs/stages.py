@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from canter.data.rows import Rows
 from canter.data.source import Source
 from canter.data.streams import Stream
 from canter.runs import job
@@ -33,7 +32,7 @@ class Stages:
 
     def _of(self, use: str, source: Source, budget: int) -> Settings:
         now = source.describe(budget)
-        if isinstance(source, Rows) and source.may_draw:
+        if source.may_change_as_read:
             self.in_use[use, budget] = source
             if now != self.left.get((use, budget)):
                 self.found[use, budget] = now

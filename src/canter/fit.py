@@ -140,8 +140,9 @@ def _prepare(
         planner.start(parts.compile, change.new_data)
         screen.start(total)
 
+    label_ranges = _label_ranges(source, val)
     for phase in parts.phases:
-        phase.loss_fn.expect_labels(_label_ranges(source, val))
+        phase.loss_fn.expect_labels(label_ranges)
     eager = parts.eager_executors(config, planner.see_loss)
     step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
     failures = Failures(eager, state.scaler, progress, state.plan)

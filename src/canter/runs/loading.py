@@ -47,10 +47,9 @@ def load_best(script: Script) -> None:
         if world.lead(folder.newest) is not None:
             weights, rest = _saved_best(script)
         elif world.lead((folder.path / files.BEST).exists):
-            if _other_modules(script):
-                raise RunError(
-                    f"The saves in {folder.path} are gone, and with them the {' and '.join(_other_modules(script))}."
-                )
+            if script.state.other_modules:
+                others = " and ".join(script.state.other_modules)
+                raise RunError(f"The saves in {folder.path} are gone, and with them the {others}.")
             weights = world.lead(lambda: read_weights(folder.path / files.BEST))
     if weights is None:
         raise ValueError('There are no best weights: no fit has had a finite validation loss, or best="train/loss".')
@@ -77,7 +76,7 @@ def _saved_best(script: Script) -> tuple[dict[str, Any] | None, dict[str, Any]]:
             f"has {job.kind(now['preprocess'])}. Give it the same kind, and load_best fills in its state."
         )
     rest = best["rest"] or {
-        name: saved[name] for name in _other_modules(script) if name in saved
+        name: saved[name] for name in script.state.other_modules if name in saved
     }  # format 1 has only the latest
     for phase in script.phases:  # another criterion has no use for this one's weights
         key = f"{setting_prefix(phase.name)}loss"
@@ -118,10 +117,6 @@ def refuse_other_weights(script: Script, source: Source) -> None:
             f"{folder.path} holds a run, but this trainer has not loaded it. Call load_best() for its best weights, "
             "load(run_dir) for its last, or fit to go on with it. For the model as it is, give no run_dir."
         )
-
-
-def _other_modules(script: Script) -> list[str]:
-    return [name for name in script.state.modules if name != "model"]
 
 
 def _holds(script: Script, saved: dict[str, Any] | None) -> bool:

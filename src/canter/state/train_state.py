@@ -43,6 +43,7 @@ class TrainState:
         more_parts: dict[str, Any],
     ) -> None:
         self.world, self.model, self.optimizers, self.scaler = world, model, optimizers, scaler
+        self.other_modules = other_modules  # a preprocess or a criterion that is a module
         self.sums, self.val_sums = sums, val_sums  # a torchmetrics wrapper may remember earlier validations
         self.progress, self.history, self.best, self.plan = Progress(), History(), Best(), Plan()
         self.modes = Modes(model, lambda: [p for optimizer in optimizers.values() for p in parameters(optimizer)])
@@ -152,8 +153,8 @@ class TrainState:
         self.sums.load_state_dict(own["tally"])
         self.val_sums.load_state_dict(own.get("validation tally", {"sums": {}, "foreign": {}}))
         self.plan.load_state_dict(own["plan"])
-        for buffer, saved in zip(self.model.buffers(), own.get("buffers", ())):
-            buffer.copy_(saved)
+        for buffer, values in zip(self.model.buffers(), own.get("buffers", ())):
+            buffer.copy_(values)
 
     def restore_counts(self, epoch: int, step: int, records: list[Record], best: Record | None) -> None:
         """Put the counts and the history as they once were, where the rest of that state is no longer kept."""

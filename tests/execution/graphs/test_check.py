@@ -11,7 +11,6 @@ from support import against_plain, assert_same, classes, hook, mlp, plain_loop, 
 from torch import nn
 
 import canter
-from canter.execution import plan
 from canter.execution.graphs import dry_runs
 from canter.kernels import products, stock
 from canter.optim import rules
@@ -19,11 +18,7 @@ from canter.private import scratch
 
 DATA = classes(48)
 native = pytest.mark.inductor
-
-
-@pytest.fixture(autouse=True)
-def _auto_compiles(monkeypatch):
-    monkeypatch.setattr(plan, "_compile_seconds", lambda cost: 0)
+pytestmark = pytest.mark.usefixtures("compiling_is_free")
 
 
 class Layer(nn.Module):

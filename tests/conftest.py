@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from canter.execution.graphs import shared
 from canter.private import inductor
 
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, suppress_health_check=HealthCheck)
@@ -16,6 +17,7 @@ settings.load_profile("quick")
 def _surroundings(request, monkeypatch):
     """Graphs run as they were traced, and on the CPU, unless the test is marked otherwise."""
     torch.manual_seed(0)
+    shared.forget()
     if request.node.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
@@ -30,7 +32,7 @@ def run_as_traced(graph, inputs, body):
     return graph
 
 
-@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+@pytest.fixture(params=[False, "traced", True], ids=["eager", "traced", "compiled"])
 def compile(request):
     return request.param
 
@@ -46,4 +48,4 @@ def builds(monkeypatch):
 @pytest.fixture
 def compiling_is_free(monkeypatch):
     """So "auto" compiles even a short run."""
-    monkeypatch.setattr("canter.execution.plan._compile_seconds", lambda cost: 0)
+    monkeypatch.setattr("canter.execution.rule._start", lambda *args: 0)

@@ -13,6 +13,7 @@ from torch import nn
 import canter
 
 ROOT = Path(__file__).parent.parent
+TIER = {False: "eager", "traced": "traced", True: "native"}  # by the `compile` argument
 
 
 def classes(rows=24, width=4, dtype=torch.float32, seed=1):

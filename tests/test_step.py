@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Scale, against_plain, classes, hook, mean_of_model, mlp, plain_loop, sgd, trainer
+from support import TIER, Scale, against_plain, classes, hook, mean_of_model, mlp, plain_loop, sgd, trainer
 from torch import nn
 
 import canter
@@ -124,7 +124,7 @@ def test_each_phase_has_its_own_gradients_steps_and_clipping(compile):
     fitted = canter.Trainer(model, phases, clip=0.5, progress=False, compile=compile)
     history = fitted.fit(torch.ones(4), steps=10, batch_size=2)
     assert phases["g"].optimizer.state[model["g"].w]["step"] == 10
-    assert model["d"].w.item() == pytest.approx(-2.5) and fitted.plan.compiled == compile
+    assert model["d"].w.item() == pytest.approx(-2.5) and fitted.plan.tier == TIER[compile]
     assert {"train/g", "train/d", "train/loss", "lr/g", "lr/d"} <= set(history)
     assert fitted.evaluate(torch.ones(4)).keys() == {"g", "d", "loss"}
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import canter
 from canter.core.errors import Disagreement
-from canter.execution.graphs import dry_runs
+from canter.execution.graphs import check
 from zoo.cases import BATCHES, CASES
 
 EPOCHS = 3
@@ -77,7 +77,7 @@ def run(bf16, name):
     """A row of the table, and whether all is well."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    dry_runs.FIRST_WAIT = dry_runs.GROWTH = 1
+    check.FIRST_WAIT = check.GROWTH = 1
     start, expected, losses, random = plain(name, bf16)
     cells, sound, began = [], True, time.perf_counter()
     for compile, limit in ((False, 0.0), (True, 0.02)):

@@ -21,7 +21,7 @@ def check_settings(accumulate: Any, clip: Any, seed: Any, precision: Any, compil
     check_counts(accumulate=accumulate or 0)
     check_counts(0, seed=-1 if seed is None else seed)
     check_choice("precision", precision, PRECISIONS)
-    check_choice("compile", compile, ("auto", True, False))
+    check_choice("compile", compile, ("auto", True, "traced", False))
     if clip is not None and (isinstance(clip, bool) or not isinstance(clip, Real) or not float(clip) > 0):
         raise ValueError(f"clip is the greatest norm of the gradients and must be above 0, but it is {clip!r}.")
     if preprocess is not None and not callable(preprocess):

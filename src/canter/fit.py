@@ -20,7 +20,7 @@ from canter.core.tensors import has_lazy_layers
 from canter.data.source import Source
 from canter.display.base import Display
 from canter.execution.failures import Failures
-from canter.execution.planner import Planner
+from canter.execution.planner import Length, Planner
 from canter.execution.runner import Runner
 from canter.history import best
 from canter.history.records import Record
@@ -39,6 +39,7 @@ from canter.state.recording import Recorder
 from canter.step import StepConfig
 
 log = logging.getLogger("canter")
+_MANY_VALIDATIONS = 50
 
 
 def fit(parts: Parts, arguments: FitArguments, yields: bool) -> Generator[Record, None, None]:
@@ -65,7 +66,7 @@ def fit(parts: Parts, arguments: FitArguments, yields: bool) -> Generator[Record
             other_validation = script.note_validation(val)
             if place.end is None:
                 run, new_validation = _prepare(
-                    parts, arguments, source, val, screen, stage, other_validation, lazy_seed, yields
+                    parts, arguments, source, val, screen, stage, other_validation, lazy_seed, yields, until_the_end
                 )
 
         start = {"validates": val is not None, "resumed": place.resumed}
@@ -111,6 +112,7 @@ def _prepare(
     other_validation: bool,
     lazy_seed: int | None,
     yields: bool,
+    until_the_end: ExitStack,
 ) -> tuple[loop.Fit, bool]:
     """Bring the state in line with this call. Returns what the loop needs, and whether the validation data is new."""
     state, script, progress = parts.state, parts.script, parts.state.progress
@@ -119,7 +121,8 @@ def _prepare(
     source = state.use_data(source, change.new_data)
     total = _total_steps(parts, arguments, source)
     endless = arguments.epochs is None and arguments.steps is None
-    planner = Planner(state.plan, parts.phases, config, progress, total, endless)
+    may_stop_early = any(isinstance(hook, EarlyStop) for hook in parts.hooks.all)
+    planner = Planner(state.plan, parts.phases, config, progress, Length(total, endless, may_stop_early), source)
     names, counts_skips = [phase.name for phase in parts.phases], config.skips_nonfinite or config.scales_loss
     recorder = Recorder(state, parts.hooks, parts.optimizer_modes, names, counts_skips)
     new_validation = change.new_validation and val is not None
@@ -146,11 +149,15 @@ def _prepare(
     eager = parts.eager_executors(config, planner.see_loss)
     step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
     failures = Failures(eager, state.scaler, progress, state.plan)
-    runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), parts.graph_caches, screen.status)
+    runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), screen.status)
+    readers = parts.readers(passes=_validations(arguments, total, source, config))
+
+    for close in (runner.close, *(reader.close for reader in readers)):
+        until_the_end.callback(close)
 
     def validate() -> Any:
         assert val is not None
-        return parts.evaluate(runner.executors(), val, state.val_sums, parts.stop)
+        return parts.evaluate(readers, val, state.val_sums, parts.stop)
 
     return loop.Fit(
         epochs=arguments.epochs,
@@ -195,6 +202,12 @@ def _total_steps(parts: Parts, arguments: FitArguments, source: Source) -> int |
         later_epochs = arguments.epochs - progress.epoch - 1
         totals.append(progress.step + rest_of_epoch + later_epochs * math.ceil(length / accumulate))
     return min(totals, default=None)
+
+
+def _validations(arguments: FitArguments, total: int | None, source: Source, config: StepConfig) -> float:
+    """About how many the run will have."""
+    every = arguments.validate_every or (source.length and math.ceil(source.length / config.accumulate))
+    return total / every if total and every else arguments.epochs or _MANY_VALIDATIONS
 
 
 def _deciding_figure(parts: Parts, arguments: FitArguments) -> tuple[str | None, int]:

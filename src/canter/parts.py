@@ -16,7 +16,8 @@ from canter.data.columns import Placement
 from canter.data.rows import Arrays
 from canter.data.source import Context, Source
 from canter.execution.eager import EagerExecutor
-from canter.execution.executor import BoundPhase, Executor
+from canter.execution.executor import BoundPhase
+from canter.execution.reader import Reader
 from canter.history.records import Figures
 from canter.hooks.base import Hooks
 from canter.losses.criterion import unwrapped
@@ -80,7 +81,6 @@ class Parts:
         self.script = Script(self.writer, this_job, self.phases, config.sharded)
 
         self.stages = Stages()
-        self.graph_caches: dict[str, Any] = {}
         self.fit_batch_size: int | None = None  # the latest fit's, for validation
         self.joined = False
 
@@ -111,11 +111,15 @@ class Parts:
         state = self.state
         return [EagerExecutor(phase, config, state.sums, state.plan, state.stale, see_loss) for phase in self.phases]
 
+    def readers(self, passes: float = 1) -> list[Reader]:
+        """One for each phase, to read some data this many times."""
+        return [Reader(eager, self.state.plan, self.compile, passes) for eager in self.eager_executors(self.config)]
+
     def evaluate(
-        self, executors: Sequence[Executor], source: Source, sums: MetricSums, stop: StopRequest | None
+        self, readers: Sequence[Reader], source: Source, sums: MetricSums, stop: StopRequest | None
     ) -> Figures | None:
         with self.evaluating():
-            return evaluate.evaluate(executors, source, self.config, sums, self.hooks, stop)
+            return evaluate.evaluate(readers, source, self.config, sums, self.hooks, stop)
 
     @contextmanager
     def evaluating(self, sampling: bool = False) -> Iterator[None]:

@@ -46,7 +46,8 @@ class Trainer:
     seed        With the place in the run, it fixes the order of the data and every random draw.
     device      "auto", "cpu" or "cuda".
     precision   "fp32", "bf16" or "fp16".
-    compile     "auto" compiles the step when the run repays it; False never; True always, or raises.
+    compile     "auto" picks the tier that ends the job soonest. False, "traced" and True name one: eager, a graph of
+                torch's own kernels, or native code.
     shard       On several processes, split the parameters and the optimizer's state between them.
     progress    Whether to show the run.
     """
@@ -132,7 +133,7 @@ class Trainer:
 
     @property
     def plan(self) -> Plan:
-        """How the step runs: `.compiled`, and the `.reason`."""
+        """How the step runs: its `.tier`, and the `.reason`."""
         return self._parts.state.plan
 
     @property
@@ -205,7 +206,7 @@ class Trainer:
         """The mean loss and the metrics over all of `data`."""
         parts = self._parts
         with self._reading(data, batch_size, predicting=False) as source:
-            figures = parts.evaluate(parts.eager_executors(parts.config), source, parts.new_sums(), None)
+            figures = parts.evaluate(parts.readers(), source, parts.new_sums(), None)
         assert figures is not None  # only a fit's validation can be cut short
         if parts.hooks.by_call["on_eval"]:
             with seeds.borrowed(self.device):
@@ -216,7 +217,7 @@ class Trainer:
         """The model's outputs for these inputs, on the CPU and in order. Outputs of differing lengths are a list."""
         parts = self._parts
         with self._reading(data, batch_size, predicting=True) as source, parts.evaluating(sampling=True):
-            return evaluate.predict(parts.eager_executors(parts.config)[0], source, parts.config)
+            return evaluate.predict(parts.readers()[0], source, parts.config)
 
     @contextmanager
     def _reading(self, data: Any, batch_size: int | None, predicting: bool) -> Iterator[Source]:

@@ -10,6 +10,7 @@ from torch import nn
 
 import canter
 from canter.core.errors import GraphBugWarning
+from canter.execution.graphs import shared
 from canter.kernels import products
 from canter.metrics import sums
 from canter.private import dynamo, eager, inductor, optimizers, tracing
@@ -29,6 +30,7 @@ DATA = classes()
 )
 def test_without_a_private_name_auto_trains_and_says_why(name, monkeypatch):
     trainer(compile=True).fit(DATA, steps=1, batch_size=8)  # torch's own imports are done by now
+    shared.forget()
     monkeypatch.delattr(name)
     fitted = against_plain(mlp(), DATA, 8)
     assert not fitted.plan.compiled and "private interface has changed" in fitted.plan.reason
@@ -37,8 +39,8 @@ def test_without_a_private_name_auto_trains_and_says_why(name, monkeypatch):
 
 def test_nor_does_a_name_that_is_read_on_import_stop_it():
     script = """
-import support, torch.utils._python_dispatch, canter.execution.plan
-canter.execution.plan._compile_seconds = lambda cost: 0
+import support, torch.utils._python_dispatch, canter.execution.rule
+canter.execution.rule._start = lambda *args: 0
 import torch._dynamo
 del torch.utils._python_dispatch.TorchDispatchMode
 for compile in (False, "auto"):
@@ -65,6 +67,7 @@ def test_eager_steps_need_no_private_name(compile, make, monkeypatch, tmp_path):
         "plain_name",
         "hugging_face_checksum",
         "watch_workers",
+        "has_compiler",
         "is_observed",
         "is_recompile_limit",
         "frames_being_read",

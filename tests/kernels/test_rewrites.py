@@ -19,6 +19,7 @@ from canter.core.batches import MicroBatch
 from canter.kernels import draws, eager, processor, products, registry, tiles
 from canter.kernels.eager import FastProducts
 from canter.kernels.modes import Rewrites
+from canter.private.tracing import building_for
 
 CPU = torch.device("cpu")
 
@@ -87,7 +88,7 @@ def test_values_and_gradients(case, where):
     inputs = [torch.randn(shape) for shape in shapes]
     expected = with_gradients(fn, inputs)
     if where == "graph":
-        with (rewrites := Rewrites(CPU)), rewrites.functions:
+        with building_for(native=True), (rewrites := Rewrites(CPU)), rewrites.functions:
             got = with_gradients(fn, inputs)
     else:
         fast = FastProducts(nn.Linear(2048, 2048), CPU, allowed=True)
@@ -114,7 +115,8 @@ def test_onednn_at_any_size_and_layout(sizes, left, right):
 
 @pytest.mark.parametrize("shape", [(32, 24, 19, 19), (40, 24, 300)])
 @pytest.mark.parametrize(("affine", "tracks"), [(True, True), (False, False)])
-def test_batch_norm_is_precise_far_from_zero(shape, affine, tracks):
+@pytest.mark.parametrize("native", [False, True])
+def test_batch_norm_is_precise_far_from_zero(shape, affine, tracks, native):
     x = (torch.randn(shape) + 1000).movedim(1, -1).contiguous().movedim(-1, 1)
     ours = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(24, 1e-3, 0.3, affine, tracks)
     for parameter in ours.parameters():
@@ -125,7 +127,7 @@ def test_batch_norm_is_precise_far_from_zero(shape, affine, tracks):
         y = module(x := x.detach().requires_grad_())
         return y, torch.autograd.grad((y * weights).sum(), [x, *module.parameters()]), list(module.buffers())
 
-    with Rewrites(CPU), torch.profiler.profile() as profile:
+    with building_for(native), Rewrites(CPU), torch.profiler.profile() as profile:
         got = results(ours, x)
     assert "aten::rsqrt" in {event.name for event in profile.events()}
     torch.testing.assert_close(got[0], results(copy.deepcopy(exact), x.double())[0].float(), rtol=0, atol=2e-3)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from support import against_plain, sgd, trainer
 from torch import nn
 
-import canter
+from canter.backends.program import Program
 from canter.kernels.modes import Rewrites
-from canter.private import inductor
+from canter.private.fx import Trace
 
 CASES = {
     "max_pool2d_with_indices": partial(F.max_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True),
@@ -42,7 +42,7 @@ def test_values_and_gradients(name, layout, builds):
         with (rewrites := Rewrites(x.device)), rewrites.functions:
             return both(*tensors)
 
-    got = inductor.Program(rewritten, [x, weights]).run(x, weights)
+    got = Program(Trace(rewritten, [x, weights], (), native=True), kept=2).bind(x, weights)()
     torch.testing.assert_close(list(got), both(x, weights), rtol=1e-4, atol=1e-4)
     if layout == torch.channels_last:
         assert f"canter.{name}" in builds[0].code
@@ -67,8 +67,9 @@ def test_a_fractional_scale():
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=2.1), nn.AdaptiveMaxPool2d(3), nn.Flatten())
     against_plain(model, (torch.randn(8, 3, 4, 4), torch.randint(36, (8,))), 4, compile=True)
     batches = [(torch.randn(4, 3, size, size), torch.randint(36, (4,))) for size in (4, 5, 6, 7)]
-    with pytest.raises(canter.CompileError, match="fractional"):
-        trainer(model, compile=True).fit(batches, epochs=3)
+    fitted = trainer(model, compile=True)
+    fitted.fit(batches, epochs=3)
+    assert "fractional" in fitted.plan.reason
 
 
 def test_images_of_many_sizes():

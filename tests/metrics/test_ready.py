@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as reference
-from support import classes, trainer
+from support import TIER, classes, trainer
 from torch import nn
 
 import canter
@@ -97,7 +97,7 @@ def test_every_kind_of_metric_agrees_in_training_and_validation(compile):
     for side, rows in (("train", 22), ("val", 9)):
         assert all(history[f"{side}/{name}"] == pytest.approx(history[f"{side}/own"]) for name in named)
         assert sum(history.tables[f"{side}/matrix"].support) == rows
-    assert fitted.plan.compiled == compile
+    assert fitted.plan.tier == TIER[compile]
     assert str(history.tables["val/matrix"]).splitlines()[0].split()[:6] == [
         "target",
         "cat",

@@ -3,8 +3,8 @@
 from support import python
 
 SCRIPT = """
-import support, canter.execution.plan
-canter.execution.plan._compile_seconds = lambda cost: 0
+import support, canter.execution.rule
+canter.execution.rule._start = lambda *args: 0
 fitted = support.against_plain(support.mlp(), support.classes(), 8)
 print(fitted.plan.compiled, fitted.plan.reason, [p.tolist() for p in fitted.model.parameters()])
 """

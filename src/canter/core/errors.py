@@ -6,11 +6,20 @@ from typing import Any
 
 
 class CompileError(RuntimeError):
-    """The step cannot be compiled. Only `compile=True` lets this reach the caller."""
+    """The step cannot be compiled. It reaches the caller only if `compile` names a tier."""
+
+    def __init__(self, message: str, frames: Any = ()) -> None:
+        """`frames` are where in the user's code the cause lies."""
+        super().__init__(message)
+        self.frames = frames
 
 
 class Disagreement(CompileError):
     """A graph gave another result than plain PyTorch."""
+
+
+class BuildFailed(RuntimeError):
+    """A step was traced, but its tier could not build the trace. The cause is chained to this."""
 
 
 class NonFiniteError(FloatingPointError, RuntimeError):

@@ -1,5 +1,8 @@
 """Where a run stands. Other code reads these counts, and changes them only through the methods."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +64,14 @@ class Progress:
 
     def spend(self, part: str, seconds: float) -> None:
         self.interval.seconds[part] = self.interval.seconds.get(part, 0.0) + seconds
+
+    @contextmanager
+    def spending(self, part: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spend(part, time.perf_counter() - began)
 
     def start_interval(self) -> None:
         self.interval = Interval()

@@ -10,6 +10,10 @@ def is_on(name: str) -> bool:
     return name not in _off
 
 
+def those_off() -> frozenset[str]:
+    return frozenset(_off)
+
+
 @contextmanager
 def turned_off(name: str) -> Iterator[None]:
     _off.add(name)

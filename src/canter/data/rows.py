@@ -140,9 +140,9 @@ class Arrays(Rows):
         """Whether a compiled step can gather the next batch by itself."""
         return self.transform is None and self.position < self.cuts.even and self.columns.resident
 
-    def peek(self) -> MicroBatch:
-        """The next batch, which stays the next."""
-        start, stop = self.cuts.bounds[self.position : self.position + 2].tolist()
+    def peek(self, ahead: int = 0) -> MicroBatch:
+        """The next batch, or a later one. It stays unread."""
+        start, stop = self.cuts.bounds[self.position + ahead :][:2].tolist()
         return MicroBatch(self.columns.gather(self.cuts.index[start:stop]))
 
     def spare(self) -> MicroBatch:

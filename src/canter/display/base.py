@@ -58,7 +58,7 @@ class Display:
             self.draw()
 
     def status(self, doing: str) -> None:
-        if self.doing == "compiling" != doing:
+        if self.doing in ("compiling", "tracing") and doing != self.doing:
             self.paced_from = time.monotonic(), self.progress.step, self.progress.samples
         self.doing = doing
         self.update()

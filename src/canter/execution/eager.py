@@ -194,11 +194,15 @@ class EagerExecutor:
     def train_burst(self, source: Source, request: StepRequest, most: int, after_step: Callable[[int], bool]) -> None:
         """Eager steps gain nothing by it."""
 
+    def close(self) -> None:
+        """It holds nothing that needs it."""
+
     def forward(self, micro_batch: MicroBatch, with_loss: bool) -> Any:
+        """Without training: the `LossOutput` of a whole batch, or the model's output for inputs alone."""
         loss_fn = self.phase.loss_fn
         try:
             with self.model.products.on(micro_batch), self.config.autocast():
-                return loss_fn(micro_batch, training=False) if with_loss else loss_fn.forward(micro_batch.batch)
+                return loss_fn(micro_batch, training=False) if with_loss else loss_fn.predict(micro_batch.batch)
         except Exception as error:
             loss_fn.annotate(error, micro_batch.batch, predicting=not with_loss)
             raise

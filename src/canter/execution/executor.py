@@ -1,8 +1,8 @@
-"""What the loop, `evaluate` and `predict` ask of an executor."""
+"""What the loop asks of an executor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -47,5 +47,5 @@ class Executor(Protocol):
         `after_step(rows)` follows each step that succeeds, and says whether to go on. A batch that fails stays unread.
         """
 
-    def forward(self, micro_batch: MicroBatch, with_loss: bool) -> Any:
-        """Without training: the `LossOutput` of a whole batch, or the model's output for inputs alone."""
+    def close(self) -> None:
+        """At the end of a fit."""

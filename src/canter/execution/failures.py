@@ -56,7 +56,7 @@ class Failures:
     ) -> None:
         own = [micro_batch for micro_batch in micro_batches if micro_batch is not None]
         executor.optimizer.failures.zero_()
-        if self.plan.compiled and self.config.device.type == "cpu":
+        if self.plan.tier != "eager" and self.config.device.type == "cpu":
             for micro_batch in own:  # a graph cannot raise, as for a label out of range: it fails the step instead
                 executor.model.rehearse(micro_batch)
 

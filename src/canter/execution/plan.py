@@ -1,70 +1,50 @@
-"""Whether the step is compiled. A rule decides, from the job and the hardware: never a stopwatch, nor the cache."""
+"""Which tier runs the step. A rule decides, from the job and the hardware: never a stopwatch, nor a cache."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
+from canter.execution.cost import Cost
 
-from canter.private.eager import output_bytes
-
-_VIEWS = ("TBackward", "Transpose", "View", "Permute", "Expand", "Squeeze", "Unsqueeze", "Unsafe", "Alias", "Reshape")
-_LAYERS = ("Convolution", "mmBackward", "MmBackward", "Attention", "Embedding", "AccumulateGrad")
-_MOST_CALLS = 15  # for each parameter, in a recurrent model
-
-
-@dataclass
-class Cost:
-    """What one forward and backward is made of."""
-
-    calls: int
-    bytes: int  # read and written by all but products and library layers, which compiling does not speed up
-
-
-def cost_of(loss: Tensor, recurrent: bool) -> Cost:
-    """Read off the autograd graph that a plain forward has left behind."""
-    waiting, seen, moved, parameters = [loss.grad_fn], {loss.grad_fn}, 0, 0
-    while waiting:
-        node = waiting.pop()
-        if node is None:
-            continue
-        name, fresh = node.name(), {before for before, _ in node.next_functions} - seen
-        if "AccumulateGrad" in name:
-            parameters += 1
-        if not name.startswith(_VIEWS) and "Rnn" not in name:
-            passes_over_result = 2 if any(layer in name for layer in _LAYERS) else 5
-            moved += output_bytes(node) * passes_over_result
-        waiting += fresh
-        seen |= fresh
-    calls = 4 * len(seen)
-    # The calls in torch's loop over time are neither compiled nor made again.
-    return Cost(min(calls, _MOST_CALLS * parameters) if recurrent else calls, moved)
+TIERS = ("eager", "traced", "native")
 
 
 @dataclass
 class Plan:
-    """`compiled` says how the step runs, and `reason` why. The rest lets a resumed run build the very same graphs."""
+    """`tier` says how the step runs, and `reason` why. The rest lets a resumed run build the very same graphs."""
 
-    compiled: bool = False
+    tier: str = "eager"
     reason: str = "No step has run yet."
     mode: bool | str | None = field(default=None, repr=False)  # the `compile` argument that it was made under
     settled: bool = field(default=False, repr=False)  # the rule has no more to say in this run
-    dropped: bool = field(default=False, repr=False)  # a graph has failed its check
+    native_from: int | None = field(default=None, repr=False)  # the step after which traced steps give way
+    highest: str = field(default="native", repr=False)  # the tiers above it have failed
+    failure: str = field(default="", repr=False)  # how they did, as a sentence
+    refusal: str = field(default="", repr=False)  # why the step cannot be one graph, so that it runs in pieces
     memory: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # by phase
 
     @property
-    def tier(self) -> str:
-        return "native" if self.compiled else "eager"
+    def compiled(self) -> bool:
+        return self.tier == "native"
 
-    def choose(self, compiled: bool, reason: str, settled: bool = True) -> None:
-        self.compiled, self.reason, self.settled = compiled, reason, settled
+    def choose(self, tier: str, reason: str, settled: bool = True, native_from: int | None = None) -> None:
+        self.tier, self.reason, self.settled, self.native_from = tier, reason, settled, native_from
 
-    def give_up(self, reason: str, dropped: bool) -> None:
-        self.choose(False, reason)
-        self.dropped = dropped
+    def add_remark(self, remark: str) -> None:
+        if remark not in self.reason:
+            self.reason += f" {remark}"
+
+    def go_lower(self, cause: str) -> None:
+        """The present tier has failed. `cause` follows the word "because"."""
+        self.highest, self.failure = TIERS[max(0, TIERS.index(self.tier) - 1)], cause
+        self.choose(self.highest, f"{self.highest.capitalize()}, because {cause}.")
+
+    def refuse_one_graph(self, refusal: str) -> None:
+        self.refusal = refusal
 
     def start_afresh(self, mode: bool | str) -> None:
-        self.load_state_dict(Plan(mode=mode).state_dict())
+        """A tier that has failed is not tried again, unless `compile` has changed."""
+        failed = {"highest": self.highest, "failure": self.failure} if mode == self.mode else {}
+        self.load_state_dict(Plan(mode=mode).state_dict() | failed)
 
     def memory_of(self, phase: str) -> dict[str, Any]:
         return self.memory.setdefault(phase, {})
@@ -77,45 +57,26 @@ class Plan:
         return "cost" in self.memory.get(phase, ())
 
     def note_cost(self, phase: str, cost: Cost) -> None:
-        self.memory_of(phase)["cost"] = {"calls": cost.calls, "bytes": cost.bytes}
+        self.memory_of(phase)["cost"] = {"calls": cost.calls, "bytes": cost.bytes, "flops": cost.flops}
 
-    def costs(self) -> list[Cost]:
-        noted = [memory["cost"] for memory in self.memory.values() if "cost" in memory]
-        return [Cost(cost["calls"], cost["bytes"]) for cost in noted]
-
-    def consider(self, steps: int | None, accumulate: int, remark: str) -> float:
-        """Compile if `steps` (None: without end) save more time than compiling takes. Returns the steps that would."""
-        saved = sum(_saving(cost) for cost in self.costs()) * accumulate
-        needed = sum(_compile_seconds(cost) for cost in self.costs()) / saved
-        if steps is None or steps >= needed:
-            length = "a run without a set end" if steps is None else f"a run of {steps:,} steps"
-            self.choose(True, f"Compiled, because {length} repays it: that takes about {needed:,.0f} steps.{remark}")
-        else:
-            reason = f"Eager, because {steps:,} steps would not repay compiling: that takes about {needed:,.0f}."
-            self.choose(False, reason, settled=False)
-        return needed
+    def costs(self) -> dict[str, Cost]:
+        noted = {phase: memory["cost"] for phase, memory in self.memory.items() if "cost" in memory}
+        return {phase: Cost(cost["calls"], cost["bytes"], cost["flops"]) for phase, cost in noted.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "compiled": self.compiled,
+            "tier": self.tier,
             "reason": self.reason,
             "mode": self.mode,
             "settled": self.settled,
-            "dropped": self.dropped,
+            "native_from": self.native_from,
+            "highest": self.highest,
+            "failure": self.failure,
+            "refusal": self.refusal,
             "memory": self.memory,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.compiled, self.reason, self.mode = state["compiled"], state["reason"], state["mode"]
-        self.settled, self.memory = state["settled"], state["memory"]
-        self.dropped = state.get("dropped", False)  # format 1 has no such entry
-
-
-# The constants are fitted to the benchmark's workloads, and err towards staying eager.
-def _saving(cost: Cost) -> float:
-    """Seconds a step: compiling removes the cost of each call, and about half of the traffic to memory."""
-    return 60e-6 + cost.calls * 2.5e-6 + cost.bytes / (20e9 * torch.get_num_threads())
-
-
-def _compile_seconds(cost: Cost) -> float:
-    return 11 + 0.045 * cost.calls
+        self.choose(state["tier"], state["reason"], state["settled"], state["native_from"])
+        self.mode, self.memory = state["mode"], state["memory"]
+        self.highest, self.failure, self.refusal = state["highest"], state["failure"], state["refusal"]

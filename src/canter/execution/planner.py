@@ -1,12 +1,32 @@
 """Keeps the plan up to date during a fit."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor, nn
 
+from canter.backends import ahead
+from canter.core import nested
+from canter.core.batches import MicroBatch
 from canter.core.progress import Progress
+from canter.data.source import Source
+from canter.execution import cost, rule, shapes
 from canter.execution.executor import BoundPhase
-from canter.execution.plan import Plan, cost_of
+from canter.execution.plan import TIERS, Plan
 from canter.optim.stepping import why_no_rule
+from canter.private.inductor import has_compiler
 from canter.step import StepConfig
+
+_ENDLESS = 10**12  # steps
+
+
+class Length(NamedTuple):
+    """Of a run."""
+
+    steps: int | None  # None if it is endless, or if its data has no known length
+    endless: bool
+    may_stop_early: bool
 
 
 class Planner:
@@ -16,29 +36,32 @@ class Planner:
         phases: list[BoundPhase],
         config: StepConfig,
         progress: Progress,
-        total_steps: int | None,
-        endless: bool,
+        length: Length,
+        source: Source,
     ) -> None:
-        """`total_steps` is None for a fit that is `endless`, and for one whose data has no known length."""
-        self.plan, self.phases, self.config, self.progress = plan, phases, config, progress
-        self.total_steps, self.endless = total_steps, endless
-        self.next_look = 0.0  # the step from which the rule may decide otherwise
+        self.plan, self.phases, self.config, self.progress, self.length = plan, phases, config, progress, length
+        self.batches_to_see = shapes.batches_to_see(source)
+        self.has_judged: str | None = None  # in this fit, given this refusal of one graph
 
     def start(self, mode: bool | str, new_data: bool) -> None:
         """Before a fit's first step. `mode` is the trainer's `compile` argument."""
         plan = self.plan
         if plan.mode == mode and not new_data:
             return
-        if plan.mode == mode and (plan.compiled or plan.dropped):
+        if plan.mode == mode and plan.compiled and not plan.refusal:
             plan.forget_data()
             return
         plan.start_afresh(mode)
         if mode is False:
-            plan.choose(False, "Eager, because compile=False.")
+            plan.choose("eager", "Eager, because compile=False.")
         elif mode is True:
-            plan.choose(True, "Compiled, because compile=True." + self._remark())
-        elif self.config.device.type == "cuda":
-            plan.choose(False, "Eager, because the compiled step is untested on a GPU. compile=True tries it.")
+            plan.choose("native", "Compiled, because compile=True." + self._remark())
+        elif mode == "traced":
+            plan.choose("traced", 'Traced, because compile="traced".' + self._remark())
+        elif self.config.device.type != "cpu":
+            plan.choose("eager", "Eager, because graphs are untested on a GPU. compile=True tries them.")
+        elif plan.highest == "eager":
+            plan.choose("eager", f"Eager, because {plan.failure}.")
 
     def see_loss(self, phase: str, loss: Tensor) -> None:
         """A phase's first eager forward shows what its step is made of."""
@@ -46,23 +69,77 @@ class Planner:
             return
         recurrent = any(isinstance(module, nn.RNNBase) for module in self.phases[0].loss_fn.model.modules())
         try:
-            self.plan.note_cost(phase, cost_of(loss, recurrent))
+            self.plan.note_cost(phase, cost.of_step(loss, recurrent))
         except AttributeError as error:
-            self.plan.choose(False, f"Eager, because torch's private interface has changed ({error}).")
+            self.plan.choose("eager", f"Eager, because torch's private interface has changed ({error}).")
+
+    def see_batches(self, micro_batches: Sequence[MicroBatch | None]) -> None:
+        """The first few show which sizes vary."""
+        if self.plan.settled or self._batches_seen() >= self.batches_to_see:
+            return
+        for memory in (self.plan.memory_of(phase.name) for phase in self.phases):
+            memory["seen"] = memory.get("seen", 0) + len(micro_batches)
+            for micro_batch in filter(None, micro_batches):
+                shapes.note(memory, nested.tensors(micro_batch.batch))
+
+    def _batches_seen(self) -> int:
+        return self.plan.memory_of(self.phases[0].name).get("seen", 0)
 
     def update(self) -> None:
         """Before each step."""
         plan, step = self.plan, self.progress.step
-        if plan.settled or step < self.next_look:
+        if plan.native_from is not None and step >= plan.native_from:
+            reason = f"Compiled since step {step + 1:,}, because the run repays it. Traced steps ran meanwhile."
+            plan.choose("native", reason + self._remark())
+        if plan.settled or self.has_judged == plan.refusal:
             return
-        if not plan.costs():
-            plan.choose(False, "The first step runs eagerly, to see what a step is made of.", settled=False)
-            return
-        # A stream of unknown length is taken to go on for as long again as it has so far.
-        steps = self.total_steps if self.total_steps is not None or self.endless else step
-        needed = plan.consider(steps, self.config.accumulate, self._remark())
-        self.next_look = needed if self.total_steps is None else float("inf")
+        if not plan.costs() or self._batches_seen() < self.batches_to_see:
+            plan.choose("eager", "The first steps run eagerly, to see what a step is made of.", settled=False)
+        elif self.length.steps is not None or self.length.endless:
+            self._judge(self.length.steps)
+            self.has_judged = plan.refusal
+        elif step.bit_count() == 1:  # a stream of unknown length is taken to go on for as long again as it has so far
+            self._judge(step)
 
-    def _remark(self) -> str:
-        reasons = [why_no_rule(phase.optimizer) for phase in self.phases]
+    def steps_until_change(self) -> int | None:
+        return None if self.plan.native_from is None else self.plan.native_from - self.progress.step
+
+    def _judge(self, steps: int | None) -> None:
+        """Take the way that ends `steps` (None: steps without end) soonest."""
+        plan, costs = self.plan, self.plan.costs()
+        sizes_vary = any(any(plan.memory_of(phase).get("varying", ())) for phase in costs)
+        times = rule.of_training(list(costs.values()), self.config.accumulate, sizes_vary, whole=not plan.refusal)
+        highest = min(plan.highest, "native" if has_compiler() else "traced", key=TIERS.index)
+        tier = max(plan.tier, rule.best_tier(times, steps or _ENDLESS, highest), key=TIERS.index)
+        run = "a run without a set end" if steps is None else f"a run of {steps:,} steps"
+
+        has_a_core_to_spare = ahead.IS_POSSIBLE and torch.get_num_threads() > 1 and self.config.world.size == 1
+        before = rule.traced_steps_before_native(times, steps or _ENDLESS, self.length.may_stop_early)
+        if before and highest == "native" and has_a_core_to_spare:
+            last = self.progress.step + before
+            reason = f"Traced while the compiler works, up to step {last:,}, because {run} repays compiling."
+            plan.choose("traced", reason + self._remark(), native_from=last)
+            return
+        if tier == "native":
+            reason = f"Compiled, because {run} repays it: {_that_takes(times.break_even('native', 'traced'))}."
+        elif tier == "eager" and plan.refusal:
+            reason = f"Eager, because the step cannot be compiled whole, and {run} would not repay graphs of its parts."
+        elif tier == "eager":
+            needed = min(times.break_even(each, "eager") for each in TIERS[1:])
+            reason = f"Eager, because {run} would not repay a graph: {_that_takes(needed)}."
+        elif highest == "native":
+            needed = times.break_even("native", "traced")
+            reason = f"Traced, because {run} repays that, but not compiling: {_that_takes(needed)}."
+        else:
+            reason = f"Traced, because {plan.failure or 'there is no C++ compiler'}."
+        plan.choose(tier, reason + self._remark(tier), settled=tier == "native")
+
+    def _remark(self, tier: str = "native") -> str:
+        if self.plan.refusal:
+            return f" What keeps it from being one graph: {self.plan.refusal}."
+        reasons = [why_no_rule(phase.optimizer) for phase in self.phases if tier != "eager"]
         return "".join(f" The optimizer's own step runs outside the graph: {reason}." for reason in reasons if reason)
+
+
+def _that_takes(steps: float) -> str:
+    return f"that takes about {steps:,.0f}" if steps < _ENDLESS else "it would gain nothing"

@@ -23,32 +23,36 @@ class Runner:
         failures: Failures,
         step_seeds: StepSeeds,
         model_lock: Any,
-        graph_caches: dict[str, Any],
         show_status: Callable[[str], None],
     ) -> None:
-        """`eager` has an executor for each phase. `graph_caches` are by phase too, and outlive the fit."""
+        """`eager` has an executor for each phase."""
         self.eager, self.planner, self.plan, self.failures = eager, planner, planner.plan, failures
         self.progress, self.seeds, self.model_lock = planner.progress, step_seeds, model_lock
-        self.graph_caches, self.show_status = graph_caches, show_status
+        self.show_status = show_status
         self.graph: list[Executor] = []  # made when they are first needed, since they import the compiler
 
     def executors(self) -> Sequence[Executor]:
         """One for each phase."""
-        if self.plan.compiled and not self.graph:
+        while self.plan.tier != "eager" and not self.graph:
             fallback = Fallback(self.plan, self.progress, self.show_status)
             with fallback.guarding(rehearse=None):
                 from canter.execution.graphs.executor import GraphExecutor
 
-                self.graph = [GraphExecutor(each, self.graph_caches, fallback, self.seeds) for each in self.eager]
-        return self.graph if self.plan.compiled else self.eager
+                self.graph = [GraphExecutor(each, fallback, self.seeds) for each in self.eager]
+        return self.eager if self.plan.tier == "eager" else self.graph
+
+    def close(self) -> None:
+        for executor in self.graph:
+            executor.close()
 
     def burst(
         self, source: Source, request: StepRequest, most: int, after_step: Callable[[int], bool]
     ) -> StepOutput | None:
-        """Up to `most` compiled steps back to back, and the last one's output. None if they cannot run so."""
+        """Up to `most` steps of a graph back to back, and the last one's output. None if they cannot run so."""
         self.planner.update()
-        if not self.plan.compiled or len(self.eager) > 1:
+        if self.plan.tier == "eager" or len(self.eager) > 1:
             return None
+        most = min(most, self.planner.steps_until_change() or most)
         with self.model_lock, seeds.lock:
             output = self.executors()[0].train_burst(source, request, most, after_step)
             if output is not None and output.failed:
@@ -62,6 +66,7 @@ class Runner:
         number, seed = self.progress.step + 1, self.seeds.for_step(self.progress.attempts)
         due = [at for at, each in enumerate(self.eager) if number % each.phase.every == 0]
         outputs = []
+        self.planner.see_batches(micro_batches)
         with self.model_lock, seeds.lock:
             request.lap(None)
             undo = self.failures.prepare_undo([self.eager[at] for at in due[:-1]])

@@ -66,8 +66,12 @@ class ChannelsLast:
     def conv1d(self, *args: Any, **kwargs: Any) -> Any:
         return _conv1d(*args, **kwargs) if self._changes(args) else NotImplemented
 
-    def group_norm(self, *args: Any, **kwargs: Any) -> Any:
-        return group_norm(*args, **kwargs) if self.changed else NotImplemented
+    def group_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.changed:
+            return NotImplemented
+        if tracing.is_native():
+            return group_norm(x, *args, **kwargs)
+        return call_user(F.group_norm, x.contiguous(), *args, **kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Any other function of the model's."""

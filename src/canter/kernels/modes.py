@@ -10,6 +10,7 @@ from canter.kernels import registry
 from canter.kernels.bounds import Bounds
 from canter.kernels.channels_last import ChannelsLast
 from canter.kernels.draws import is_draw
+from canter.private import tracing
 from canter.private.dispatch import DispatchMode
 
 
@@ -18,12 +19,13 @@ class Rewrites(DispatchMode):
 
     def __init__(self, device: torch.device, changes_layouts: bool = True) -> None:
         super().__init__()
-        self.on_cpu = device.type == "cpu"
+        on_cpu = device.type == "cpu"
+        self.clamps_indices = on_cpu and tracing.is_native()  # torch's own kernels can raise
         state = registry.TraceState(ChannelsLast(changes_layouts))
         self.layouts, self.checksums, self.draws, self.bounds = state.layouts, state.checksums, state.draws, Bounds()
-        self.operations = registry.table("operation", state, self.on_cpu)
-        self.results = registry.table("result", state, self.on_cpu)
-        self.functions = _Functions(registry.table("function", state, self.on_cpu), self.layouts)
+        self.operations = registry.table("operation", state, on_cpu)
+        self.results = registry.table("result", state, on_cpu)
+        self.functions = _Functions(registry.table("function", state, on_cpu), self.layouts)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -31,7 +33,7 @@ class Rewrites(DispatchMode):
         if result is NotImplemented and is_draw(func, args):
             return self.draws.record(func, args, kwargs)
         if result is NotImplemented:
-            result = call_user(func, *(self.bounds.guard(func, args) if self.on_cpu else args), **kwargs)
+            result = call_user(func, *(self.bounds.guard(func, args) if self.clamps_indices else args), **kwargs)
         for follow in self.results.get(func, ()):
             result = follow(result, *args)
         return result

@@ -16,11 +16,13 @@ from canter.kernels import batch_norm, eager, patches, pooling, products, recurr
 from canter.kernels.channels_last import ChannelsLast
 from canter.kernels.checksums import Checksums
 from canter.kernels.draws import Draws
+from canter.private import tracing
 
 aten = torch.ops.aten
 Table = dict[Any, Any]  # by what is replaced, the function that replaces it
 # A graph meets a model three times: as Python code, as calls of torch's functions, and as ATen's operations.
 Level = Literal["capture", "function", "operation", "result", "eager"]
+_BOTH, _TRACED = ("traced", "native"), ("traced",)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Rewrite:
     replacements: Table
     for_speed: bool = True  # otherwise a graph would be wrong, or could not be built, without it
     on_gpu: bool = False
+    tiers: tuple[str, ...] = ("native",)  # most rewrites are fast only once their operations are fused
 
 
 @dataclass
@@ -43,33 +46,39 @@ class TraceState:
 
 def rewrites(state: TraceState) -> list[Rewrite]:
     layouts = state.layouts
+    convolutions = {torch.conv2d: layouts.conv2d, torch.conv1d: layouts.conv1d}
+    recurrent_layers = {"gru": recurrent.gru, "lstm": recurrent.lstm}
     return [
         Rewrite("plain products", "operation", products.as_table(products.plain_mm), on_gpu=True),
         Rewrite("tiled products", "operation", products.as_table(products.tiled_mm)),
-        Rewrite("oneDNN products", "operation", products.as_table(products.onednn_mm)),
+        Rewrite("oneDNN products", "operation", products.as_table(products.onednn_mm), tiers=_BOTH),
         Rewrite("stored products", "operation", {aten.mm.default: products.stored_mm}),
         Rewrite("eager oneDNN products", "eager", eager.KERNELS),
-        Rewrite("checksums from factors", "result", {aten.mm.default: state.checksums.note_product}, on_gpu=True),
+        Rewrite("checksums from factors", "result", state.checksums.table(), on_gpu=True, tiers=_BOTH),
         Rewrite("dropout masks", "operation", state.draws.mask_table(), on_gpu=True),
-        Rewrite("channels last", "function", {torch.conv2d: layouts.conv2d, torch.conv1d: layouts.conv1d}, on_gpu=True),
+        Rewrite("drawn masks", "operation", state.draws.mask_table(), tiers=_TRACED),
+        Rewrite("channels last", "function", convolutions, on_gpu=True, tiers=_BOTH),
         Rewrite("patch convolution", "operation", patches.TABLE),
-        Rewrite("batch norm", "operation", batch_norm.TABLE),
+        Rewrite("batch norm", "operation", batch_norm.TABLE, tiers=_BOTH),
         Rewrite("tiled pooling", "function", pooling.TABLE if layouts.allowed else {}),
         Rewrite("torch's pooling", "operation", stock.MAX_POOLING),
         Rewrite("torch's unfolding", "operation", stock.UNFOLDING),
-        Rewrite("GRU scan", "capture", {"gru": scan.gru}),
-        Rewrite("recurrent layers", "capture", {"gru": recurrent.gru, "lstm": recurrent.lstm}, False, on_gpu=True),
-        Rewrite("group norm", "function", {F.group_norm: layouts.group_norm}, for_speed=False),
-        Rewrite("whole interpolation", "function", {F.interpolate: stock.interpolate}, for_speed=False),
+        Rewrite("GRU scan", "capture", {"gru": scan.gru}, tiers=_BOTH),
+        Rewrite("traced scan", "operation", scan.TRACED, for_speed=False, tiers=_TRACED),
+        Rewrite("recurrent layers", "capture", recurrent_layers, for_speed=False, on_gpu=True, tiers=_BOTH),
+        Rewrite("group norm", "function", {F.group_norm: layouts.group_norm}, for_speed=False, tiers=_BOTH),
+        Rewrite("whole interpolation", "function", {F.interpolate: stock.interpolate}, for_speed=False, tiers=_BOTH),
         Rewrite("torch's resampling", "operation", stock.RESAMPLING, for_speed=False),
     ]
 
 
 def table(level: Level, state: TraceState, on_cpu: bool = True) -> dict[Any, list[Callable[..., Any]]]:
-    """For each operation, its replacements in the order to try them."""
+    """For each operation, its replacements in the order to try them, in the tier that is being traced for."""
     found: dict[Any, list[Callable[..., Any]]] = {}
+    tier = "native" if tracing.is_native() else "traced"
     for rewrite in rewrites(state):
-        if rewrite.level == level and (on_cpu or rewrite.on_gpu) and switches.is_on(rewrite.name):
+        applies = rewrite.level == level and tier in rewrite.tiers and (on_cpu or rewrite.on_gpu)
+        if applies and switches.is_on(rewrite.name):
             for operation, replacement in rewrite.replacements.items():
                 found.setdefault(operation, []).append(replacement)
     return found

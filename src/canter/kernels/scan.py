@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from canter.backends import program
 from canter.kernels import bodies, products
-from canter.private import inductor
 
 
 def _tanh(x: Tensor) -> Tensor:
@@ -45,44 +45,44 @@ def _step_back(fused: bool, weight: Tensor, d_output: Tensor, *tensors: Tensor) 
     d_state.copy_(grads[2] + products.fused(grads[1], weight) if fused else grads[2])
 
 
-def _library_product(like: Tensor, weight: Tensor) -> Callable[[Tensor], Tensor] | None:
+def _library_product(like: Tensor, weight: Tensor, native: bool) -> Callable[[Tensor], Tensor] | None:
     """The product with the weight, unless that is faster as part of the step."""
-    return None if products.fuses(like, weight) else products.repeated(like, weight)
+    return None if native and products.fuses(like, weight) else products.repeated(like, weight)
 
 
-def _empty_results(from_input: Tensor, first: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_results(from_input: Tensor, first: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return first.new_empty(from_input.shape[0] + 1, *first.shape), from_input.new_empty(from_input.shape)
 
 
 @torch.library.custom_op("canter::gru_scan", mutates_args=())
-def scan(from_input: Tensor, first: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def scan(from_input: Tensor, first: Tensor, weight: Tensor, bias: Tensor, native: bool) -> tuple[Tensor, Tensor]:
     """The state at every time, the first included; and `from_state` at every time, for backward."""
-    states, from_state = _empty_results(from_input, first, weight, bias)
+    states, from_state = _empty_results(from_input, first)
     states[0] = first
     weight, bias, by_time = weight.t().contiguous(), bias.contiguous(), states.unbind()
-    multiply, run = _library_product(by_time[0], weight), None
+    multiply, run = _library_product(by_time[0], weight, native), None
     for step in zip(from_input.contiguous().unbind(), from_state.unbind(), by_time, by_time[1:]):
         tensors = (multiply(step[2]) if multiply else weight, bias, *step)
-        run = run or bodies.compiled(_step, (multiply is None,), *tensors)
+        run = run or bodies.built(_step, (multiply is None,), native, *tensors)
         run(*tensors)
     return states, from_state
 
 
-def _empty_grads(d_states: Tensor, from_input: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_grads(d_states: Tensor, from_input: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return from_input.new_empty(2, *from_input.shape), d_states.new_empty(d_states.shape[1:])
 
 
 @torch.library.custom_op("canter::gru_scan_back", mutates_args=())
 def scan_back(
-    d_states: Tensor, from_input: Tensor, from_state: Tensor, states: Tensor, weight: Tensor
+    d_states: Tensor, from_input: Tensor, from_state: Tensor, states: Tensor, weight: Tensor, native: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of both products, stacked, and that of the first state."""
     d_products, d_state = _empty_grads(d_states, from_input)
     d_state.zero_()
-    multiply, run, weight = _library_product(from_state[0], weight), None, weight.contiguous()
+    multiply, run, weight = _library_product(from_state[0], weight, native), None, weight.contiguous()
     columns = (d_states[1:], from_input, from_state, states, *d_products)
     for step in reversed(list(zip(*(column.contiguous().unbind() for column in columns)))):
-        run = run or bodies.compiled(_step_back, (multiply is None,), weight, *step, d_state)
+        run = run or bodies.built(_step_back, (multiply is None,), native, weight, *step, d_state)
         run(weight, *step, d_state)
         if multiply:
             d_state.add_(multiply(step[-1]))
@@ -90,21 +90,24 @@ def scan_back(
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    (from_input, _, weight, _), (states, from_state) = inputs, output
+    (from_input, _, weight, *_), (states, from_state) = inputs, output
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(from_input, from_state, states, weight)
 
 
 def _differentiate(ctx: Any, d_states: Tensor, _: Any) -> tuple[Any, ...]:
-    (d_from_input, d_from_state), d_first = scan_back(d_states.contiguous(), *ctx.saved_tensors)
+    (d_from_input, d_from_state), d_first = scan_back(d_states.contiguous(), *ctx.saved_tensors, True)
     d_from_state, earlier_states = d_from_state.flatten(0, 1), ctx.saved_tensors[2][:-1].flatten(0, 1)
-    return d_from_input, d_first, d_from_state.t() @ earlier_states, d_from_state.sum(0)
+    return d_from_input, d_first, d_from_state.t() @ earlier_states, d_from_state.sum(0), None
 
 
 scan.register_fake(_empty_results)
 scan_back.register_fake(_empty_grads)
 scan.register_autograd(_differentiate, setup_context=_keep)
-inductor.HAVE_BODIES.update([torch.ops.canter.gru_scan.default, torch.ops.canter.gru_scan_back.default])
+_OPERATIONS = torch.ops.canter.gru_scan.default, torch.ops.canter.gru_scan_back.default
+program.HAVE_BODIES.update(_OPERATIONS)
+# Both tiers share a captured model, which asks for native time steps. This rewrite asks for listings instead.
+TRACED = {op: lambda *args, op=op: op(*args[:-1], False) for op in _OPERATIONS}
 
 
 def gru(x: Tensor, hidden: Tensor, weights: Any, *settings: Any) -> Any:
@@ -121,7 +124,7 @@ def gru(x: Tensor, hidden: Tensor, weights: Any, *settings: Any) -> Any:
             w_input, w_state, *biases = weights[at * each : (at + 1) * each]
             b_input, b_state = biases or (None, w_state.new_zeros(w_state.shape[0]))
             from_input = F.linear((x.flip(0) if backwards else x).contiguous(), w_input, b_input).to(w_state.dtype)
-            states, _ = scan(from_input, hidden[at].to(w_state.dtype), w_state, b_state)
+            states, _ = scan(from_input, hidden[at].to(w_state.dtype), w_state, b_state, True)
             outputs.append(states[1:].flip(0) if backwards else states[1:])
             last_states.append(states[-1])
         x = torch.cat(outputs, 2)

@@ -89,6 +89,12 @@ class LossFn:
             inputs = nested.on_tensors(lambda t: t.to(self.dtype) if t.is_floating_point() else t, inputs)
         return self._call_model(inputs)
 
+    def predict(self, inputs: Any) -> Any:
+        output = self.forward(inputs)
+        if getattr(output, "past_key_values", None) is not None:  # a language model's cache has no rows
+            return type(output)(**{key: value for key, value in output.items() if key != "past_key_values"})
+        return output
+
     def read_dtype(self) -> None:
         """The model may have been cast since the last call."""
         widths = {p.dtype for p in self.model.parameters() if p.is_floating_point()}

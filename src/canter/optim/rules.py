@@ -19,6 +19,7 @@ State = dict[str, Any]
 class Rule:
     update: Callable[[Tensor, Tensor, State, Any], Tensor]
     buffers: Callable[[dict[str, Any]], list[str]]  # the state entries that a group's settings call for
+    fused: str | None = None  # torch's kernel for the whole update, if it has one
 
 
 def on(setting: Any) -> bool:
@@ -142,16 +143,16 @@ def _with(always: str, **optional: str) -> Callable[[dict[str, Any]], list[str]]
     return lambda group: always.split() + [key for setting, key in optional.items() if group[setting]]
 
 
-_ADAM = Rule(adam, _with("step exp_avg exp_avg_sq", amsgrad="max_exp_avg_sq"))
+_ADAM = Rule(adam, _with("step exp_avg exp_avg_sq", amsgrad="max_exp_avg_sq"), fused="adam")
 RULES: dict[type, Rule] = {
-    optim.SGD: Rule(sgd, _with("", momentum="momentum_buffer")),
+    optim.SGD: Rule(sgd, _with("", momentum="momentum_buffer"), fused="sgd"),
     optim.Adam: _ADAM,
     optim.AdamW: _ADAM,
     optim.Adamax: Rule(adamax, _with("step exp_avg exp_inf")),
     optim.NAdam: Rule(nadam, _with("step mu_product exp_avg exp_avg_sq")),
     optim.RAdam: Rule(radam, _with("step exp_avg exp_avg_sq")),
     optim.RMSprop: Rule(rmsprop, _with("step square_avg", momentum="momentum_buffer", centered="grad_avg")),
-    optim.Adagrad: Rule(adagrad, _with("step sum")),
+    optim.Adagrad: Rule(adagrad, _with("step sum"), fused="adagrad"),
     optim.Rprop: Rule(rprop, _with("step prev step_size")),
     optim.Adadelta: Rule(adadelta, _with("step square_avg acc_delta")),
 }

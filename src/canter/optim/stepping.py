@@ -46,7 +46,7 @@ def learning_rates(optimizer: Optimizer, key: str) -> dict[str, float]:
     return {f"{key}/{at}" if at else key: float(g["lr"]) for at, g in enumerate(groups) if g.get("lr") is not None}
 
 
-def _alike(one: Tensor, other: Tensor) -> bool:
+def lie_alike(one: Tensor, other: Tensor) -> bool:
     """The stride of a dimension of size 1 means nothing."""
     return one.stride() == other.stride() or (one.is_cpu and one.is_contiguous() and other.is_contiguous())
 
@@ -66,12 +66,17 @@ def _can_fuse(optimizer: Optimizer) -> bool:
         for p in group["params"]:
             if (grad := p.grad) is None:
                 continue
-            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or not _alike(p, grad):
+            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or not lie_alike(p, grad):
                 return False
             buffer = None if stateless else optimizer.state.get(p, {}).get(key)
-            if not stateless and (buffer is None or not _alike(p, buffer) or buffer.dtype is not dtype):
+            if not stateless and (buffer is None or not lie_alike(p, buffer) or buffer.dtype is not dtype):
                 return False
     return True
+
+
+def _fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
+    rule = RULES[type(optimizer)]
+    fused_step(optimizer, str(rule.fused), rule.buffers, unless)
 
 
 @cache
@@ -83,7 +88,7 @@ def _fused_kernel_works(kind: Any) -> bool:
     try:
         for each in (ours, theirs, theirs):
             each.step()
-        fused_step(ours, None)
+        _fused_step(ours, None)
     except (AttributeError, KeyError, RuntimeError, TypeError):
         return False
     return torch.allclose(parameters(ours)[0], parameters(theirs)[0])
@@ -103,7 +108,7 @@ def step_optimizer(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None =
     may_fuse = may_fuse and (unless is not None or parameters(optimizer)[0].is_cpu)
     may_fuse = may_fuse and switches.is_on("fused optimizer") and _can_fuse(optimizer)
     if may_fuse and not is_observed(optimizer) and _fused_kernel_works(kind):
-        fused_step(optimizer, None if unless is None else unless.float())
+        _fused_step(optimizer, None if unless is None else unless.float())
     elif unless is None or not unless:  # this waits for the GPU: the optimizer's own step cannot be made void
         optimizer.step()
 

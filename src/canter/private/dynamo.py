@@ -5,9 +5,10 @@ import traceback
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
@@ -33,9 +34,11 @@ class Guarded:
         import torch._dynamo
         from torch.fx.experimental import _config as shapes
 
-        # Dynamo keeps its graphs on the code object: a copy keeps them apart from other trainers'.
+        # Dynamo keeps its graphs on the code object: a copy keeps them apart from other models'.
         own = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, None, fn.__closure__)
-        self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        # Dynamo would wrap the backend in a debugging aid, whose imports take a quarter of a small model's start.
+        with patch.object(torch._dynamo.eval_frame, "get_compiler_fn", lambda backend: backend):
+            self.call = torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
         self.known = torch._dynamo.run(own)
         self.recurrent = recurrent
         weakref.finalize(self, torch._dynamo.reset_code, own.__code__).atexit = False
@@ -71,7 +74,10 @@ def refuse_effects(module: fx.GraphModule) -> None:
     for changed in effects._get_modified_vars():
         is_ours = type(changed).__name__ == "TorchFunctionModeStackVariable"
         if "Existing" in type(changed.mutation_type).__name__ and not is_ours and not _put_back(changed, effects):
-            raise CompileError(f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)")
+            stack = next(iter(getattr(effects, "mutation_user_stacks", {}).get(changed, ())), ())
+            raise CompileError(
+                f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)", stack
+            )
     for node in module.graph.nodes:
         if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
             raise CompileError("the model or loss draws from Python's random module")
@@ -79,11 +85,11 @@ def refuse_effects(module: fx.GraphModule) -> None:
             raise CompileError("the model recomputes activations to save memory, which one graph would undo")
 
 
-def objects_read() -> frozenset[int]:
-    """In a backend: the ids of the objects, lists and dicts that the traced code looked into."""
+def objects_read() -> list[Any]:
+    """In a backend: the objects, lists and dicts that the traced code looked into."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return frozenset(InstructionTranslator.current_tx().output.side_effects.id_to_variable)
+    return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
 
 
 def _put_back(variable: Any, effects: Any) -> bool:
@@ -123,10 +129,26 @@ def frames_being_read(error: BaseException) -> list[traceback.FrameSummary]:
     return list(getattr(error, "real_stack", None) or ())
 
 
-def hidden_hook(modules: list[nn.Module], params: list[Tensor]) -> str | None:
-    """A kind of hook that Dynamo's guards do not cover, if there is one."""
+def hidden_hook(modules: list[nn.Module], params: list[Tensor], accumulates: bool = True) -> str | None:
+    """A kind of hook that Dynamo's guards do not cover, if there is one. `accumulates`: the graph fills `.grad`."""
     if nn.modules.module._has_any_global_hook():
         return "a global module hook"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in params):
+    if any(p._backward_hooks or (accumulates and p._post_accumulate_grad_hooks) for p in params):
         return "a hook on a parameter"
     return "a backward hook" if any(m._backward_hooks or m._backward_pre_hooks for m in modules) else None
+
+
+def plain_call(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`module(*args, **kwargs)` with its hooks, but past whatever `intercepted` has put in."""
+    return module._call_impl(*args, **kwargs)
+
+
+@contextmanager
+def intercepted(calls: list[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    """Send each module's calls to a function, the way that `Module.compile` does. One that has been compiled stays."""
+    modules = [module for module, call in calls if vars(module).setdefault("_compiled_call_impl", call) is call]
+    try:
+        yield
+    finally:
+        for module in modules:
+            del vars(module)["_compiled_call_impl"]

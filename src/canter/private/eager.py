@@ -46,6 +46,12 @@ def output_bytes(node: Any) -> int:
     )
 
 
+def result_shape(node: Any, at: int) -> list[int]:
+    """Of one of those results."""
+    result = node._input_metadata[at]
+    return [] if result.is_nested_tensor else list(result.shape)
+
+
 def watch_workers() -> None:
     """Have torch put in its handler of SIGCHLD now, and not when the first loader starts its workers."""
     with suppress(AttributeError):

@@ -1,6 +1,7 @@
 """The fused kernels of torch's optimizers, and the hooks that would notice them."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,46 +13,52 @@ from canter.private.eager import note_stepped
 _optimizers = sys.modules[Optimizer.__module__]
 
 
-def _fused_adam(group: dict[str, Any], params: list[Tensor], states: list[Any], unless: Tensor | None) -> None:
-    for state in states if not params[0].is_cpu else ():
-        state["step"] = state["step"].to(params[0].device)
-    keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-    lists = [[state[key] for state in states if key in state] for key in keys]
-    torch._foreach_add_(lists[3], 1)
-    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    beta1, beta2 = map(float, group["betas"])
-    with torch.no_grad():
-        kernel(params, [p.grad for p in params], *lists, beta1=beta1, beta2=beta2, found_inf=unless, **settings)
-    if unless is not None:
-        torch._foreach_sub_(lists[3], [unless] * len(params))
+def fused_kernel(
+    kind: str,
+    params: list[Tensor],
+    grads: Any,
+    state: dict[str, list[Tensor]],
+    group: Any,
+    unless: Tensor | None = None,
+) -> None:
+    """What "adam", "adagrad" or "sgd" calls with `fused=True`, once the steps are counted. Gradients must be off."""
+    lr, decay, maximize = group["lr"], group["weight_decay"], group["maximize"]
+    if kind == "adam":
+        kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel(
+            params, grads, state["exp_avg"], state["exp_avg_sq"], state.get("max_exp_avg_sq", []), state["step"], lr=lr,
+            beta1=float(group["betas"][0]), beta2=float(group["betas"][1]), weight_decay=decay, eps=group["eps"],
+            amsgrad=group["amsgrad"], maximize=maximize, found_inf=unless,
+        )  # fmt: skip
+    elif kind == "adagrad":
+        torch._fused_adagrad_(
+            params, grads, state["sum"], state["step"], lr=lr, lr_decay=group["lr_decay"], weight_decay=decay,
+            eps=group["eps"], maximize=maximize,
+        )  # fmt: skip
+    else:
+        torch._fused_sgd_(
+            params, grads, state.get("momentum_buffer", []), lr=lr, weight_decay=decay, momentum=group["momentum"],
+            dampening=group["dampening"], nesterov=group["nesterov"], maximize=maximize, is_first_step=False,
+            found_inf=unless,
+        )  # fmt: skip
 
 
-def _fused_adagrad(group: dict[str, Any], params: list[Tensor], states: list[Any]) -> None:
-    sums, steps = ([state[key] for state in states] for key in ("sum", "step"))
-    settings = {key: group[key] for key in ("lr", "lr_decay", "weight_decay", "eps", "maximize")}
-    torch._foreach_add_(steps, 1)
-    grads: list[Any] = [p.grad for p in params]
-    with torch.no_grad():
-        torch._fused_adagrad_(params, grads, sums, steps, **settings)
-
-
-def fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
-    """The kernel that SGD, Adagrad, Adam or AdamW calls with `fused=True`, without the Python around it."""
+@torch.no_grad()
+def fused_step(optimizer: Optimizer, kind: str, keys_of: Callable[[Any], list[str]], unless: Tensor | None) -> None:
+    """`optimizer.step()` without the Python around its kernel. `keys_of` names the state that a group has."""
     for group in optimizer.param_groups:
         params = [p for p in group["params"] if p.grad is not None]
-        if params and isinstance(optimizer, torch.optim.Adam):
-            _fused_adam(group, params, [optimizer.state[p] for p in params], unless)
-        elif params and isinstance(optimizer, torch.optim.Adagrad):
-            _fused_adagrad(group, params, [optimizer.state[p] for p in params])
-        elif params:
-            buffers = [optimizer.state[p]["momentum_buffer"] for p in params] if group["momentum"] else []
-            with torch.set_grad_enabled(False):
-                torch._fused_sgd_(
-                    params, [p.grad for p in params], buffers, lr=group["lr"], weight_decay=group["weight_decay"],
-                    momentum=group["momentum"], dampening=group["dampening"], nesterov=group["nesterov"],
-                    maximize=group["maximize"], is_first_step=False, found_inf=unless,
-                )  # fmt: skip
+        if not params:
+            continue
+        states, keys = [optimizer.state[p] for p in params], keys_of(group)
+        for own in states if "step" in keys and not params[0].is_cpu else ():
+            own["step"] = own["step"].to(params[0].device)
+        state = {key: [own[key] for own in states] for key in keys}
+        if "step" in state:
+            torch._foreach_add_(state["step"], torch.ones((), device=params[0].device), alpha=1)
+        fused_kernel(kind, params, [p.grad for p in params], state, group, unless)
+        if unless is not None and "step" in state:
+            torch._foreach_sub_(state["step"], [unless] * len(params))
     note_stepped(optimizer)
 
 

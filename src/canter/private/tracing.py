@@ -5,10 +5,27 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_for_inductor = ContextVar("for_inductor", default=False)
+
+
+@contextmanager
+def building_for(native: bool) -> Iterator[None]:
+    token = _for_inductor.set(native)
+    try:
+        yield
+    finally:
+        _for_inductor.reset(token)
+
+
+def is_native() -> bool:
+    """Whether Inductor is to build what is being traced. Otherwise it will run on torch's own kernels."""
+    return _for_inductor.get()
 
 
 def unwatched() -> Any:
@@ -26,6 +43,15 @@ def autograd_on() -> Iterator[None]:
     """Inside an operation of ours, where torch has switched autograd off."""
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def aside_from_autograd(tensors: list[Tensor]) -> Iterator[None]:
+    """For a trial amid the user's forward. Checkpointing does not see it, nor autograd its writes to these tensors."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with own_hooks, torch.autograd._unsafe_preserve_version_counter(counted):
         yield
 
 

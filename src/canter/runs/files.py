@@ -13,7 +13,7 @@ from typing import Any
 
 from canter.core.errors import RunError
 
-FORMAT = 2
+FORMAT = 3
 STATUS, HISTORY, TABLES, BEST, SAVES, LOCK = (
     "run.json",
     "history.jsonl",

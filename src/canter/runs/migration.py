@@ -6,7 +6,36 @@ from typing import Any
 Tree = dict[str, Any]
 
 
-def from_format_1(tree: Tree) -> Tree:
+def to_present_format(tree: Tree, version: int) -> Tree:
+    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+        tree = migrate(tree)
+    return tree
+
+
+def _from_format_2(tree: Tree) -> Tree:
+    for process in tree["processes"]:
+        process["plan"] = _plan(process["plan"])
+    return tree
+
+
+def _plan(plan: Tree) -> Tree:
+    """Format 2 had no traced tier. Unless the run was compiled or a graph was dropped, the rule decides anew."""
+    is_dropped, is_open = plan.get("dropped", False), plan["mode"] == "auto" and not plan["compiled"]
+    memory = {phase: {key: kept[key] for key in kept.keys() - {"cost"}} for phase, kept in plan["memory"].items()}
+    return {
+        "tier": "native" if plan["compiled"] else "eager",
+        "reason": plan["reason"],
+        "mode": None if is_open and not is_dropped else plan["mode"],
+        "settled": plan["settled"],
+        "native_from": None,
+        "highest": "eager" if is_dropped else "native",
+        "failure": "a graph was dropped" if is_dropped else "",
+        "refusal": "",
+        "memory": memory,
+    }
+
+
+def _from_format_1(tree: Tree) -> Tree:
     job, best, progress = tree["job"], tree["best"], tree["progress"]
     stages = [stage | {"format": 1} for stage in job["stages"]]
     tree["job"] = {"settings": job["settings"], "since": job["since"], "stage": stages[-1] if stages else {}}

@@ -156,6 +156,6 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
         tree = codec.decode(state, tensors)
         if not isinstance(tree, dict) or not {"job", "model", "progress", "processes"} <= tree.keys():
             raise RunError(f"{path} is not a canter trainer's state.")
-        return migration.from_format_1(tree) if version == 1 else tree
+        return migration.to_present_format(tree, version)
     except (SafetensorError, KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {type(error).__name__}: {error}.") from error

@@ -11,7 +11,7 @@ from support import against_plain, assert_same, classes, hook, mlp, plain_loop, 
 from torch import nn
 
 import canter
-from canter.execution.graphs import dry_runs
+from canter.execution.graphs import check, shared
 from canter.kernels import products, stock
 from canter.optim import rules
 from canter.private import scratch
@@ -43,7 +43,9 @@ def wrong_product(monkeypatch):
 
 def wrong_update(monkeypatch):
     rule = rules.RULES[torch.optim.SGD]
-    monkeypatch.setitem(rules.RULES, torch.optim.SGD, rules.Rule(lambda *a: rule.update(*a) * 0.999, rule.buffers))
+    monkeypatch.setitem(
+        rules.RULES, torch.optim.SGD, rules.Rule(lambda *a: rule.update(*a) * 0.999, rule.buffers, rule.fused)
+    )
     return mlp()
 
 
@@ -69,7 +71,9 @@ def test_a_wrong_graph_is_dropped_and_the_run_ends_as_the_plain_loop(fault, accu
     fitted.fit(DATA, epochs=2, batch_size=8, shuffle=False)
     plain_loop(twin, sgd(twin), DATA, 8 * accumulate, 2)
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
-    assert fitted.plan.tier == "eager" and "dropped at step 2" in fitted.plan.reason
+    # The rewrites and the rule are native code's. The model's own faults show in the traced tier too.
+    assert fitted.plan.tier == ("traced" if fault in ("rewrite", "update") else "eager")
+    assert "dropped at step 2" in fitted.plan.reason
     assert fault != "buffer" or model[1].steps == 12
 
 
@@ -100,23 +104,24 @@ def test_a_fault_that_shows_later_is_found_at_the_same_step_after_a_resume(tmp_p
 
 def test_a_graph_that_differs_in_the_resumed_process_is_checked_at_once(tmp_path, monkeypatch):
     trainer(run_dir=tmp_path, compile=True).fit(DATA, steps=3, batch_size=8)
+    shared.forget()
     with pytest.raises(canter.CompileError, match="dropped at step 4"):
         trainer(wrong_product(monkeypatch), run_dir=tmp_path, compile=True).fit(DATA, steps=9, batch_size=8)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("where", ["traced", pytest.param("native", marks=native)])
-def test_checks_change_no_bit_of_a_sound_run(where, accumulate, monkeypatch):
+@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=native, id="native")])
+def test_checks_change_no_bit_of_a_sound_run(tier, accumulate, monkeypatch):
     def run():
         model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.2), Layer(lambda self, x: x + torch.randn_like(x) / 9))
-        options = {"accumulate": accumulate, "metrics": {"a": canter.metrics.Accuracy()}, "clip": 1.0, "compile": True}
+        options = {"accumulate": accumulate, "metrics": {"a": canter.metrics.Accuracy()}, "clip": 1.0, "compile": tier}
         fitted = trainer(model, optimizer=torch.optim.Adam(model.parameters()), **options)
         fitted.fit(DATA, epochs=3, batch_size=8)
         return fitted
 
-    monkeypatch.setattr(dry_runs, "FIRST_WAIT", 1), monkeypatch.setattr(dry_runs, "GROWTH", 1)
+    monkeypatch.setattr(check, "FIRST_WAIT", 1), monkeypatch.setattr(check, "GROWTH", 1)
     always = run()
-    monkeypatch.setattr(dry_runs.DryRuns, "steps_until_due", lambda *_: 10**6)
+    monkeypatch.setattr(check.Schedule, "steps_until_due", lambda *_: 10**6)
     assert_same(always, never := run())
     assert len(always.history["time/check"]) == 3 and "time/check" not in never.history
 
@@ -134,9 +139,10 @@ DRAWS = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("tier", ["traced", True])
 @pytest.mark.parametrize("name", DRAWS)
-def test_plain_execution_makes_the_graphs_draws(name):
-    fitted = trainer(mlp(Layer(lambda self, x: DRAWS[name](x))), compile=True)
+def test_plain_execution_makes_the_graphs_draws(name, tier):
+    fitted = trainer(mlp(Layer(lambda self, x: DRAWS[name](x))), compile=tier)
     assert fitted.fit(DATA, epochs=1, batch_size=8)["time/check"]
 
 
@@ -193,11 +199,11 @@ def test_a_graph_that_fails_as_it_runs_is_dropped():
     against_plain(mlp(Layer(lambda self, x: x.index_copy(1, order, x))), DATA, 8)
 
 
-@pytest.mark.parametrize("where", ["traced", pytest.param("native", marks=native)])
-def test_a_dropped_trainer_frees_its_model_and_data(where):
+@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=native, id="native")])
+def test_a_dropped_trainer_frees_its_model_and_data(tier):
     def trial():
         (x, y), model = classes(), mlp()
-        trainer(model, compile=True).fit((x, y), epochs=1, batch_size=8)
+        trainer(model, compile=tier).fit((x, y), epochs=1, batch_size=8)
         return [weakref.ref(each) for each in (model, model[0].weight, x.untyped_storage())]
 
     references = trial()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import against_plain, classes, hook, mlp, plain_loop, sgd, trainer
+from support import TIER, against_plain, classes, hook, mlp, plain_loop, sgd, trainer
 from torch import nn, optim
 
 import canter
@@ -59,10 +59,10 @@ def test_any_optimizer_model_batch_size_and_accumulation(kind, data):
         return kind([{"params": params[:2], **first}, {"params": params[2:], "lr": 0.003, **second}], lr=0.01)
 
     close = {"rtol": 1e-5, "atol": 1e-7} if kind is optim.NAdam else EXACT  # it keeps a product in float32
-    for compile in (False, True):
+    for compile in TIER:
         options = {"accumulate": accumulate, "clip": clip, "compile": compile, "close": close}
         fitted = against_plain(mlp(middle()).double(), classes(29, dtype=torch.float64), size, make, **options)
-        assert fitted.plan.compiled == compile
+        assert fitted.plan.tier == TIER[compile]
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import against_plain, assert_same, classes, hook, mlp, sgd, trainer
+from support import TIER, against_plain, assert_same, classes, hook, mlp, sgd, trainer
 from torch import nn
 
 import canter
@@ -229,7 +229,7 @@ def test_a_loss_may_read_the_rate_or_the_step(what):
         fitted = trainer(loss=loss, schedule=canter.schedules.WarmupLinear(), compile=compile)
         fitted.group = fitted.optimizer.param_groups[0]
         fitted.fit(classes(80), epochs=1, batch_size=2)
-        assert fitted.plan.compiled == compile
+        assert fitted.plan.tier == TIER[compile]
         return fitted.model.state_dict()
 
     torch.testing.assert_close(fit(True), fit(False))

@@ -8,8 +8,8 @@ from torch import Tensor
 from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.data.rows import Arrays
-from canter.execution.graphs.capture import Match
-from canter.execution.graphs.step_graphs import StepGraphs
+from canter.execution.graphs.capture import Match, kind_of
+from canter.execution.graphs.step_graphs import StepGraphs, tier_of
 from canter.execution.graphs.traces import CapturedStep
 from canter.private.inductor import computed_once
 from canter.step import StepRequest
@@ -26,13 +26,13 @@ class Burst:
         self.depends_on: tuple[Any, ...] | None = None  # None until it may run, and if it holds for one step only
 
     def _gather(self, order: Tensor, kept: dict[str, Any]) -> Any:
-        index = order[kept["cursor"] + torch.arange(self.rows, device=order.device)]
+        index = order.index_select(0, kept["cursor"] + torch.arange(self.rows, device=order.device))
         kept["cursor"].add_(self.rows)
         return nested.on_tensors(computed_once, self.columns.gather(index, kept["arrays"]))
 
     def adopt(self) -> None:
         """Once it is known that this graph may run. An optimizer's first step differs from all later ones."""
-        is_first_step = self.graphs.update.adopt(self.call.program.returned["used"])
+        is_first_step = self.graphs.update.adopt(self.call.trace.returned["used"])
         self.depends_on = None if is_first_step else self._dependencies(self.captured.match)
 
     def _dependencies(self, match: Match) -> tuple[Any, ...]:
@@ -41,14 +41,14 @@ class Burst:
         states = [tensor for state in update.prepare(self.captured.params) for tensor in state.values()]
         numbers = update.numbers.tensor, graphs.model_inputs(match, self.captured.request.loss_scale)["floats"]
         tensors = [(id(t), t.data_ptr()) for t in (*match.held, *states, *graphs.phase.params(), *numbers)]
-        return match.graph, match.constants, update.switches, update.group_numbers, tensors
+        return match.key, update.key, tier_of(graphs.plan), tensors
 
     def still_holds(self, source: Arrays, request: StepRequest) -> bool:
         """Whether this very call is still the step, whatever a hook has done."""
         if self.depends_on is None or source.cuts is not self.cuts or request.needs != self.captured.request.needs:
             return False
         self.graphs.refuse_what_guards_miss()
-        return self._dependencies(self.graphs.cache.capture(self.captured.match.batch)) == self.depends_on
+        return self._dependencies(self.graphs.match(self.captured.match.batch)) == self.depends_on
 
     def go_to(self, position: int) -> None:
         self.cursor.fill_(position * self.rows)
@@ -64,7 +64,7 @@ class Burst:
         phase = self.graphs.phase
         scheduler = getattr(phase.schedule, "scheduler", phase.schedule)
         changing = [self.graphs.progress, scheduler, phase.optimizer, *phase.optimizer.param_groups]
-        return not self.captured.match.graph.objects_read.isdisjoint(map(id, changing))
+        return not self.captured.match.graph.kinds_read.isdisjoint(map(kind_of, changing))
 
     def take_up_schedule(self) -> bool:
         """After a schedule has set new rates. False if the settings now call for another graph."""

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
+from canter.backends.memory import order_in_memory
 from canter.core import nested
 from canter.core.errors import CompileError, call_user
 from canter.kernels import registry
@@ -38,6 +39,11 @@ def _stays_arithmetic(scalar: fx.Node) -> bool:
         return _stays_arithmetic(user)
 
     return all(map(accepts, scalar.users))
+
+
+def kind_of(thing: Any) -> str:
+    """What a graph remembers of an object that it has read. Other trainers use the graph on objects of their own."""
+    return "param group" if type(thing) is dict and "params" in thing else type(thing).__qualname__
 
 
 class Graph:
@@ -68,7 +74,7 @@ class Graph:
                 self.constants += [at] if node.users else []
             elif at not in self.from_batch:
                 self.held.append(at)
-        self.objects_read = dynamo.objects_read()
+        self.kinds_read = frozenset(map(kind_of, dynamo.objects_read()))
         self.digest = hashlib.sha256(module.code.encode()).hexdigest()[:16]
         self.is_float = {nodes[at] for at in range(len(nodes)) if dynamo.is_float(nodes[at])}
         (results,) = module.graph.output_node().args
@@ -78,6 +84,7 @@ class Graph:
         # What a call returns in place of the graph's results, since it runs nothing.
         self.stand_ins = tuple(torch.empty(0, dtype=example.dtype) for example in examples)
         self.shapes = {id(s): tuple(map(size_hint, e.shape)) for s, e in zip(self.stand_ins, examples)}
+        self.orders = {id(s): order_in_memory(e) for s, e in zip(self.stand_ins, examples)}
         values = {node: dynamo.example(node) for node in module.graph.nodes}
         self.dtypes = {node: value.dtype for node, value in values.items() if isinstance(value, Tensor)}
 
@@ -123,7 +130,12 @@ class Match:
         values = [self.inputs[at] for at in self.graph.constants]
         return tuple(value.item() if isinstance(value, Tensor) else value for value in values)
 
-    def run(self, leaves: list[Any], held: list[Tensor], floats: Sequence[Tensor], constants: Sequence[Any]) -> Any:
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for matches of which `run` does the same."""
+        return self.graph, self.constants
+
+    def run(self, leaves: list[Any], held: list[Tensor], floats: Sequence[Any], constants: Sequence[Any]) -> Any:
         """What the captured function returns for other tensors."""
         graph = self.graph
         inputs: dict[int, Any] = {at: leaves[leaf] for at, leaf in graph.from_batch.items()}
@@ -141,9 +153,11 @@ class _Backend:
 
     def __init__(self) -> None:
         self.leaves: list[Any] = []
+        self.graphs = 0
         self.hit: tuple[Graph, Sequence[Any]] | None = None
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
         dynamo.refuse_effects(module)
         graph = Graph(module, inputs, self.leaves)
 
@@ -155,20 +169,40 @@ class _Backend:
 
 
 class Capture:
-    def __init__(self, fn: Callable[[Any, int | None], Any]) -> None:
-        def captured(batch: Any, told_rows: int | None) -> Any:
-            return fn(batch, told_rows) if torch.compiler.is_dynamo_compiling() else None
+    """Of `fn(batch, *context)`. A graph holds for any objects that pass its guards, so it keeps none of them."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        def captured(batch: Any, context: tuple[Any, ...]) -> Any:
+            return (fn(batch, *context),) if torch.compiler.is_dynamo_compiling() else None
 
         self.backend = _Backend()
         self.guarded = dynamo.Guarded(captured, self.backend, registry.for_capture())
 
-    def __call__(self, batch: Any, told_rows: int | None = None) -> Match:
+    def __call__(self, batch: Any, *context: Any) -> Match:
         backend, leaves = self.backend, nested.leaves(batch)
         backend.leaves = leaves
         try:
-            returned = self.guarded(batch, told_rows)
-            if backend.hit is None:
+            returned = self.guarded(batch, context)
+            if returned is None:
                 raise CompileError("torch.compile is switched off in this process")
-            return Match(*backend.hit, batch, leaves, returned)
+            if backend.hit is None:
+                raise CompileError("the model computes nothing")
+            return Match(*backend.hit, batch, leaves, returned[0])
         finally:
             backend.leaves, backend.hit = [], None
+
+
+_PLAIN_VALUES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+
+
+def refuse_hidden_tensors(tree: Any, holder: str) -> None:
+    """A graph could neither find nor replace the tensors inside an object of an unknown kind."""
+    for leaf in nested.leaves(tree):
+        is_plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
+        if not is_plain and not isinstance(leaf, _PLAIN_VALUES):
+            raise CompileError(f"{holder} holds a {type(leaf).__name__} that is not a plain tensor")
+
+
+def refuse_computed(held: list[Tensor]) -> None:
+    if any(tensor.grad_fn is not None for tensor in held):
+        raise CompileError("the model holds a tensor that was computed from a parameter before the step")

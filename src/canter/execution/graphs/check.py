@@ -15,6 +15,8 @@ from torch import Tensor
 
 from canter.core.errors import Disagreement
 from canter.core.snapshot import Snapshot, unchanged
+from canter.execution.graphs.programs import Call
+from canter.private.fx import Trace
 
 Results = dict[str, Tensor]  # by a name that a person can read
 COUNTS = "the sums of "  # begins the names of results that may count rows, of which a few near a tie can change sides
@@ -23,6 +25,31 @@ _FINEST = 1e-5  # the least relative noise: about the rounding of a long sum in 
 # Each size of noise is tried with both signs, so that whatever is near a kink crosses it.
 _NOISES = (1, -1, 2, -2, 3, -3, 3, -3, 3, -3)
 _MARGIN = 3
+_TF32 = 2**-10  # the rounding that a GPU's fp32 convolutions have by default
+FIRST_WAIT, GROWTH = 16, 4  # a graph is checked in its first step, and 16, 64, 256, ... steps after that
+
+
+@dataclass
+class Schedule:
+    """When each graph is due for a check."""
+
+    steps: dict[str, list[int]]  # by graph, the steps of its first check and of its next
+    now: Callable[[], int]  # the step that is about to run
+
+    def steps_until_due(self, call: Call) -> int:
+        _, next_check = self.steps.get(call.trace.digest, (0, 0))
+        return next_check - self.now()
+
+    def note(self, call: Call) -> None:
+        """It has passed."""
+        now = self.now()
+        first, _ = self.steps.get(call.trace.digest, (now, now))
+        self.steps[call.trace.digest] = [first, now + max(FIRST_WAIT, (GROWTH - 1) * (now - first))]
+
+
+def rounding_of(trace: Trace, device: torch.device) -> float:
+    """That of the coarsest arithmetic in it."""
+    return max(trace.rounding, 0 if device.type == "cpu" else _TF32)
 
 
 @dataclass(frozen=True)
@@ -114,7 +141,7 @@ def compare(
 ) -> bool:
     """Run both from the snapshot, and leave everything as it was. Raises `Disagreement` if they differ.
 
-    `rounding` is that of the coarsest arithmetic in the step. False if this batch cannot tell: `plain` gave None.
+    False if this batch cannot tell: `plain` gave None.
     """
     try:
         got = {}

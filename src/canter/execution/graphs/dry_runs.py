@@ -1,6 +1,5 @@
-"""The check of graphs: when each is due, and a dry run of it beside the plain step on the batch in hand."""
+"""The check of a step's graphs: a dry run of each beside the plain step, on the batch in hand."""
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -24,9 +23,6 @@ from canter.metrics.sums import Sums, count_of, total_of
 from canter.private.eager import plain_name
 from canter.step import MicroBatchOutput, StepRequest, Totals
 
-FIRST_WAIT, GROWTH = 16, 4  # a graph is checked in its first step, and 16, 64, 256, ... steps after that
-_TF32 = 2**-10  # the rounding that a GPU's fp32 convolutions have by default
-
 
 class DryRuns:
     """Each method returns whether the call may now run, and raises `Disagreement` if it never may."""
@@ -37,22 +33,17 @@ class DryRuns:
         self.config = replace(graphs.config, waits=True, fast_kernels=False)
         self.plain = EagerExecutor(self.phase, self.config, eager.model.sums, self.plan, eager.optimizer.stale)
 
-    def _schedule(self) -> dict[str, list[int]]:
-        """For each graph, the steps of its first check and of its next. They are saved with the run."""
-        return self.plan.memory_of(self.phase.name).setdefault("checks", {})
-
     def steps_until_due(self, call: Call) -> int:
         """How many steps may run before its next check."""
-        _, next_check = self._schedule().get(call.program.digest, (0, 0))
-        return next_check - (self.progress.step + 1)
+        return self.graphs.checks().steps_until_due(call)
 
     def whole(self, call: Call, captured: CapturedStep, micro_batch: MicroBatch, more: list[Tensor]) -> bool:
         """`more` is what else the graph writes to."""
         if self.steps_until_due(call) > 0:
             return True
         update, plain, traced = self.graphs.update, self.plain, {}
-        state = self._named(captured.match.held) | _named_sums(plain.model.sums.sums)
-        with_gradient = [at for at, used in enumerate(call.program.returned["used"]) if used]
+        state = self._named(captured.match.held) | named_sums(plain.model.sums.sums)
+        with_gradient = [at for at, used in enumerate(call.trace.returned["used"]) if used]
         params, states = [captured.params[at] for at in with_gradient], [update.states[at] for at in with_gradient]
 
         def results(total: Any, states: list[dict[str, Any]], for_hooks: dict[str, Any]) -> Results:
@@ -81,9 +72,9 @@ class DryRuns:
         names = [f"the gradient of {name}" for name in self._named(captured.params)]
 
         def results(output: MicroBatchOutput, grads: list[Any]) -> Results:
-            named = {name: grad for name, grad in zip(names, grads) if grad is not None}
-            sums = _named_sums({key: _scalar(value) for key, value in output.sums.items()})
-            return sums | named | held | _named_needs(output.for_hooks)
+            by_name = {name: grad for name, grad in zip(names, grads) if grad is not None}
+            sums = named_sums({key: _scalar(value) for key, value in output.sums.items()})
+            return sums | by_name | held | _named_needs(output.for_hooks)
 
         def run_graph() -> Results:
             early: dict[int, Tensor] = {}
@@ -136,9 +127,9 @@ class DryRuns:
         failures = self.graphs.eager.optimizer.failures
         if failures:  # an earlier step has failed on a GPU, and the graph would do nothing
             return False
-        began, model, device = time.perf_counter(), self.phase.loss_fn.model, self.config.device
+        model, device = self.phase.loss_fn.model, self.config.device
         grads = [(p, p.grad) for p in (*model.parameters(), *self.phase.params())]
-        rounding = max(call.program.rounding, 0 if device.type == "cpu" else _TF32)
+        rounding = check.rounding_of(call.trace, device)
         snapshot = Snapshot([*tensors, *model.buffers(), failures], [self.phase.optimizer])
 
         def dry(run: Callable[..., Any], *args: Any) -> Any:
@@ -148,42 +139,38 @@ class DryRuns:
                 return run(*args)
 
         try:
-            with torch.compiler.set_stance("force_eager"):  # what the user has compiled is no reference either
+            # What the user has compiled is no reference either.
+            with self.progress.spending("check"), torch.compiler.set_stance("force_eager"):
                 could_tell = check.compare(snapshot, partial(dry, run_graph), partial(dry, run_plain), rounding)
         finally:
             for p, grad in grads:
                 p.grad = grad
-            self.progress.spend("check", time.perf_counter() - began)
         if could_tell:
-            now = self.progress.step + 1
-            first, _ = self._schedule().get(call.program.digest, (now, now))
-            self._schedule()[call.program.digest] = [first, now + max(FIRST_WAIT, (GROWTH - 1) * (now - first))]
+            self.graphs.checks().note(call)
         return could_tell
 
     def _named(self, tensors: list[Tensor]) -> Results:
-        model = self.phase.loss_fn.model
-        names = {id(t): plain_name(name) for name, t in [*model.named_parameters(), *model.named_buffers()]}
-        return {repr(names[id(t)]) if id(t) in names else f"tensor {at} of the step": t for at, t in enumerate(tensors)}
+        return named(self.phase.loss_fn.model, tensors)
 
     def _named_state(self, params: list[Tensor], states: list[dict[str, Any]]) -> Results:
-        named = zip(self._named(params), states)
-        return {f"the {key} of {name}": t for name, state in named for key, t in state.items() if isinstance(t, Tensor)}
+        each = zip(self._named(params), states)
+        return {f"the {key} of {name}": t for name, state in each for key, t in state.items() if isinstance(t, Tensor)}
+
+
+def named(model: nn.Module, tensors: list[Tensor]) -> Results:
+    names = {id(t): plain_name(name) for name, t in [*model.named_parameters(), *model.named_buffers()]}
+    return {repr(names[id(t)]) if id(t) in names else f"tensor {at} of the step": t for at, t in enumerate(tensors)}
 
 
 def _dry_run(call: Call) -> Any:
-    """Scratch memory is spoilt before and after, so a graph that reads it too early or keeps it too long is found."""
-    call.program.spoil_scratch()
-    with torch.no_grad():
-        outputs = call.program.run(*call.inputs)
-    call.program.spoil_scratch()
-    return call.program.unflatten(outputs)
+    return call.trace.unflatten(call.dry_run())
 
 
 def _scalar(value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
 
-def _named_sums(sums: Sums) -> Results:
+def named_sums(sums: Sums) -> Results:
     def name(key: str) -> str:
         kind, figure = key.split(":", 1)
         return f"the {kind} of {figure!r}" if kind in ("total", "count") else f"{check.COUNTS}{figure!r} ({kind})"

@@ -1,6 +1,5 @@
-"""Runs the step as a graph. Whatever cannot safely be one is handed to the eager executor."""
+"""Runs the step as a graph. Whatever cannot safely be one is handed to `pieces.py`, or to the eager executor."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,26 +14,23 @@ from canter.core.seeds import StepSeeds
 from canter.data.rows import Arrays
 from canter.data.source import Source
 from canter.execution.eager import EagerExecutor, EagerModel, EagerOptimizer
-from canter.execution.fallback import Fallback
+from canter.execution.fallback import Fallback, raise_the_plain_error
 from canter.execution.graphs import traces
 from canter.execution.graphs.burst import Burst
 from canter.execution.graphs.dry_runs import DryRuns
 from canter.execution.graphs.programs import Call
-from canter.execution.graphs.step_graphs import GraphCache, StepGraphs
+from canter.execution.graphs.step_graphs import StepGraphs
+from canter.execution.pieces.interception import Pieces
 from canter.optim.stepping import why_no_rule
 from canter.step import MicroBatchOutput, StepConfig, StepOutput, StepRequest, Totals, Verdict
 
 
 class GraphExecutor:
-    def __init__(
-        self, eager: EagerExecutor, caches: dict[str, GraphCache], fallback: Fallback, step_seeds: StepSeeds
-    ) -> None:
+    def __init__(self, eager: EagerExecutor, fallback: Fallback, step_seeds: StepSeeds) -> None:
         self.eager, self.phase, self.config = eager, eager.phase, eager.config
         self.fallback, self.plan, self.progress, self.seeds = fallback, fallback.plan, fallback.progress, step_seeds
-        if self.phase.name not in caches:
-            caches[self.phase.name] = GraphCache(self.phase, self.config, eager.model.sums)
-        self.graphs = StepGraphs(eager, caches[self.phase.name], self.plan, self.progress, fallback.show_status)
-        self.dry_runs = DryRuns(self.graphs)
+        self.graphs = StepGraphs(eager, self.plan, self.progress, fallback.show_status)
+        self.dry_runs, self.pieces = DryRuns(self.graphs), Pieces(self.graphs, fallback)
         self.cursor = torch.zeros((), dtype=torch.int64, device=self.config.device)
         self.burst: Burst | None = None  # the latest, which may still hold
         self.first_half_ran = False  # in this step, as a graph
@@ -42,9 +38,8 @@ class GraphExecutor:
         failures = eager.optimizer.failures
         self.failures = failures.view(1).numpy().data if failures.is_cpu else (0,)
 
-    def forward(self, micro_batch: MicroBatch, with_loss: bool) -> Any:
-        """A pass over the data is too short to repay a graph of its own."""
-        return self.eager.forward(micro_batch, with_loss)
+    def close(self) -> None:
+        self.graphs.programs.close()
 
     # The whole step as one graph.
 
@@ -53,7 +48,7 @@ class GraphExecutor:
         config = self.config
         python_in_between = config.combines_micro_batches or request.on_grads or request.stopwatch
         may_skip = config.skips_nonfinite or config.scales_loss
-        return not python_in_between and not may_skip and why_no_rule(self.phase.optimizer) is None
+        return not (python_in_between or may_skip or self.plan.refusal or why_no_rule(self.phase.optimizer))
 
     def train_step(self, micro_batches: Sequence[MicroBatch | None], request: StepRequest, seed: int) -> StepOutput:
         self.burst, self.first_half_ran = None, False
@@ -65,31 +60,38 @@ class GraphExecutor:
         with self._preparing(lambda: micro_batch):
             call = self._checked_whole(micro_batch, request)
         if call is None:
-            return self.eager.train_step(micro_batches, request, seed)
-        seeds.seed_all(seed, self.config.device)
-        with torch.no_grad():
-            return self._output(call, call.run(), micro_batch.rows)
+            return self.eager.train_step(micro_batches, request, seed, self._without_a_graph)
+        seeds.seed_torch(seed, self.config.device)
+        return self._output(call, self._run(call, micro_batch), micro_batch.rows)
 
     def _checked_whole(self, micro_batch: MicroBatch, request: StepRequest) -> Call | None:
         captured = self.graphs.capture(micro_batch, request)
         call = None if captured is None else self.graphs.whole(captured)
         if captured is None or call is None or not self.dry_runs.whole(call, captured, micro_batch, []):
             return None
-        self.graphs.update.adopt(call.program.returned["used"])
+        self.graphs.update.adopt(call.trace.returned["used"])
         self.eager.optimizer.zero_grad()  # a graph leaves no gradients, and a hook must not find an earlier step's
         return call
+
+    def _run(self, call: Call, micro_batch: MicroBatch) -> Any:
+        try:
+            with torch.no_grad():
+                return call.run()
+        except Exception:  # as for a label out of range, of which an eager step says more
+            raise_the_plain_error(lambda: self.eager.model.rehearse(micro_batch))
+            raise
 
     def _output(self, call: Call, outputs: Any, rows: int) -> StepOutput:
         if self.config.device.type != "cpu":  # the next replay would overwrite them
             outputs = [output.clone() for output in outputs]
-        results, number = call.program.unflatten(outputs), self.config.number
-        totals = Totals(number(results["total"]), number(results["count"]), rows, loss_is_sum=False)
-        part = MicroBatchOutput({}, False, results["for_hooks"], results["output_kind"])
-        return StepOutput(totals, self._succeeded(), results["for_hooks"], [part])
+        returned, (total, count) = call.trace.returned, map(self.config.number, outputs[:2])
+        for_hooks = call.trace.unflatten(outputs)["for_hooks"] if returned["for_hooks"] else {}
+        part = MicroBatchOutput({}, False, for_hooks, returned["output_kind"])
+        return StepOutput(Totals(total, count, rows, loss_is_sum=False), self._succeeded(), for_hooks, [part])
 
     def _succeeded(self) -> bool:
         """As far as is known: a GPU that runs ahead is asked later."""
-        return not (self.config.waits and self.eager.optimizer.failures)
+        return not (self.config.waits and self.eager.optimizer.failures.item())
 
     # Many whole steps, with next to no Python between them.
 
@@ -119,17 +121,23 @@ class GraphExecutor:
 
     def _run_burst(self, burst: Burst, source: Arrays, most: int, after_step: Callable[[int], bool]) -> StepOutput:
         steps = min(most, burst.steps_from(source.position), self.dry_runs.steps_until_due(burst.call))
-        run, rows, draws, failures = burst.call.run, burst.rows, burst.call.program.random, self.failures
+        run, rows, draws, failures = burst.call.run, burst.rows, burst.call.trace.random, self.failures
         progress, first, scheduled = self.progress, self.progress.step, self.phase.schedule.each_step
+        outputs = None
         try:
             with torch.no_grad():
                 burst.go_to(source.position)
                 for _ in range(max(1, steps)):
                     if draws:
                         seeds.seed_torch(self.seeds.for_step(progress.attempts), self.config.device)
+                    outputs = None
                     outputs = run()
                     if failures[0] or not after_step(rows) or (scheduled and not burst.take_up_schedule()):
                         break
+        except Exception:
+            if outputs is None:
+                raise_the_plain_error(lambda: self.eager.model.rehearse(source.peek(progress.step - first)))
+            raise
         finally:
             source.skip(progress.step - first)
             source.expect(0)
@@ -142,24 +150,28 @@ class GraphExecutor:
     ) -> MicroBatchOutput:
         call: Call | None = None
         params: list[Tensor] = []
-        if self.plan.compiled:
+        if self.plan.tier != "eager" and not self.plan.refusal:
             with self._preparing(lambda: micro_batch):
                 call, params = self._checked_first_half(micro_batch, request, is_last)
         if call is None:
-            return step.forward_and_backward(model, config, request, micro_batch, is_last)
+            return self._without_a_graph(model, config, request, micro_batch, is_last)
 
         def receive(grad: Tensor, at: int) -> None:
             _add_to_grad(params[at], grad, may_keep=False)  # the graph may use that memory again
             model.reducer.deliver(params[at])
 
         with torch.no_grad(), traces.delivering(receive):
-            results, taken = call.program.unflatten(call.run()), set()
+            results, taken = call.trace.unflatten(self._run(call, micro_batch)), set()
             for p, grad in zip(params, results["grads"]):
                 if grad is not None:
                     _add_to_grad(p, grad, may_keep=grad.data_ptr() not in taken)  # two gradients may be one tensor
                     taken.add(grad.data_ptr())
         self.first_half_ran = True
         return results["output"]
+
+    def _without_a_graph(self, *arguments: Any) -> MicroBatchOutput:
+        in_pieces = self.plan.refusal and self.plan.tier != "eager"
+        return (self.pieces if in_pieces else step).forward_and_backward(*arguments)
 
     def _checked_first_half(
         self, micro_batch: MicroBatch, request: StepRequest, is_last: bool
@@ -174,6 +186,7 @@ class GraphExecutor:
     def _second_half(
         self, optimizer: EagerOptimizer, config: StepConfig, request: StepRequest, totals: Totals
     ) -> Verdict:
+        """A listing of this half would be the eager update over again, so only native code is built for it."""
         # Several processes must round alike, so their update is a graph in all of them or in none.
         wanted = optimizer.all_compiled if config.world.size > 1 else self.plan.compiled and self.first_half_ran
         call, params = None, [p for p in self.phase.params() if p.grad is not None] if wanted else []
@@ -183,7 +196,7 @@ class GraphExecutor:
         if call is None:
             return step.clip_and_update(optimizer, config, request, totals)
         with torch.no_grad():
-            applied = call.program.unflatten(call.run())
+            applied = call.trace.unflatten(call.run())
         return Verdict(bool(applied) if config.waits else applied, self._succeeded())
 
     def _checked_second_half(self, params: list[Tensor], totals: Totals) -> Call | None:
@@ -195,15 +208,10 @@ class GraphExecutor:
 
     @contextmanager
     def _preparing(self, micro_batch: Callable[[], MicroBatch] | None) -> Iterator[None]:
-        """Around finding and checking a graph. A failure ends the block, and the plan is then eager."""
-        seconds, built = self.progress.interval.seconds, self.graphs.cache.programs.built
-        began, programs_before, checking_before = time.perf_counter(), len(built), seconds.get("check", 0.0)
-        with self.fallback.guarding(None if micro_batch is None else lambda: self.eager.model.rehearse(micro_batch())):
+        """Around finding and checking a graph. A failure ends the block, and changes the plan."""
+        rehearse = None if micro_batch is None else lambda: self.eager.model.rehearse(micro_batch())
+        with self.graphs.timed(), self.fallback.guarding(rehearse):
             yield
-        if len(built) > programs_before or not self.plan.compiled:
-            checking = seconds.get("check", 0.0) - checking_before
-            self.progress.spend("compile", time.perf_counter() - began - checking)
-            self.fallback.show_status("")
 
 
 def _add_to_grad(param: Tensor, grad: Tensor, may_keep: bool) -> None:

@@ -14,29 +14,24 @@ class Replay:
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self.run = run
-        self.addresses: list[int] = []
         self.copies: list[Tensor] = []
         self.graph: torch.cuda.CUDAGraph | None = None
         self.warm = self.refused = False
 
-    def bind(self, fresh: list[Tensor], kept: list[Tensor]) -> Callable[[], Any]:
-        """`fresh` tensors are copied to where the recording reads them. `kept` ones stay where they are."""
-        if self.refused or not all(tensor.is_cuda for tensor in kept):
-            return partial(self.run, *fresh, *kept)
+    def bind(self, fresh: list[Tensor]) -> Callable[[], Any]:
+        """`fresh` tensors are copied to where the recording reads them."""
+        if self.refused:
+            return partial(self.run, *fresh)
         self.copies = self.copies or [torch.empty_like(tensor) for tensor in fresh]
         for copy, tensor in zip(self.copies, fresh):
             copy.copy_(tensor)
-        addresses = [tensor.data_ptr() for tensor in kept]
-        if addresses != self.addresses:
-            self.addresses, self.graph, self.warm = addresses, None, False
-        self.inputs = [*self.copies, *kept]
         return self._step
 
     def _step(self) -> Any:
         if self.graph is None and self.warm and not self.refused:
             self._record()
         if self.graph is None:
-            return self.run(*self.inputs) if self.warm else self._warm_up()
+            return self.run(*self.copies) if self.warm else self._warm_up()
         self.graph.replay()
         return self.outputs
 
@@ -46,7 +41,7 @@ class Replay:
         with warnings.catch_warnings(record=True, action="always") as remarks:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                outputs = self.run(*self.inputs)
+                outputs = self.run(*self.copies)
             finally:
                 torch.cuda.set_sync_debug_mode(before)
         self.warm, self.refused = True, any("called a synchronizing" in str(remark.message) for remark in remarks)
@@ -55,5 +50,5 @@ class Replay:
     def _record(self) -> None:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self.outputs = self.run(*self.inputs)
+            self.outputs = self.run(*self.copies)
         self.graph = graph

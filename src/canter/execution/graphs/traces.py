@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from canter import step
+from canter.backends import direct
 from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.errors import CompileError, call_user
 from canter.execution.eager import count_failures
 from canter.execution.graphs.capture import Match
+from canter.execution.graphs.programs import LayoutMatters
 from canter.execution.graphs.update import GraphUpdate
 from canter.kernels.checksums import Checksums
 from canter.kernels.modes import Rewrites
@@ -25,10 +27,6 @@ from canter.losses.criterion import ClassFacts
 from canter.losses.function import LossOutput
 from canter.metrics.sums import Sums, count_of
 from canter.step import StepConfig, StepRequest, Totals
-
-
-class LayoutMatters(Exception):
-    """The model depends on its tensors' layout, so it must be traced without changing that."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,6 @@ class CapturedStep:
     varying: list[list[int]]  # for each of its tensors, the dimensions whose size may change
     trained: list[int]  # which of the held tensors the optimizer trains
     statistics: list[int]  # and which are running statistics, which a failed step must leave alone
-    changes_layouts: bool = True
 
     @property
     def params(self) -> list[Tensor]:
@@ -51,46 +48,64 @@ class CapturedStep:
         return [held[at] for at in self.trained]
 
     def key(self) -> tuple[Any, ...]:
-        profiled = self.request.stopwatch is not None
-        return self.match.graph, self.match.constants, *self.trained, self.request.needs, profiled
+        config, profiled = self.config, self.request.stopwatch is not None
+        settings = config.clip, config.combines_micro_batches, config.scales_loss, self.request.needs, profiled
+        return self.match.key, tuple(self.trained), tuple(self.statistics), settings
+
+
+@contextmanager
+def rewriting(rewrites: Rewrites) -> Iterator[None]:
+    try:
+        with rewrites:
+            yield
+    except (RuntimeError, ValueError) as error:  # such as a view that the new layout forbids
+        if rewrites.layouts.changed:
+            raise LayoutMatters from error
+        raise
+    if rewrites.layouts.changed and not rewrites.layouts.is_safe():
+        raise LayoutMatters
+
+
+def as_plain_would_lie(match: Match, returned: Any) -> Any:
+    """What `match.run` returned, laid out as without the rewrites. Code that gets it may call `view`."""
+
+    def laid_out(tensor: Tensor, stand_in: Tensor) -> Tensor:
+        order = match.graph.orders.get(id(stand_in))
+        if order is None or tensor.permute(order).is_contiguous():
+            return tensor
+        return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.dim())])
+
+    return nested.with_tensors(returned, map(laid_out, nested.tensors(returned), nested.tensors(match.returned)))
+
+
+def refuse_sparse(grads: list[Any]) -> None:
+    if any(grad is not None and grad.is_sparse for grad in grads):
+        raise CompileError("a gradient is sparse")
 
 
 class TracedModel:
     """`step.ModelOps`, on the captured graph and under the rewrites."""
 
-    def __init__(self, captured: CapturedStep, kept: dict[str, Any]) -> None:
+    def __init__(self, captured: CapturedStep, kept: dict[str, Any], changes_layouts: bool) -> None:
         self.name, self.captured, self.kept = captured.name, captured, kept
         self.held = [t.detach().requires_grad_() if at in captured.trained else t for at, t in enumerate(kept["held"])]
         self.params = [self.held[at] for at in captured.trained]
         *self.floats, loss_scale = kept["floats"].unbind()
         self.config = replace(captured.config, waits=False)  # no value is known while tracing
         self.request = captured.request._replace(loss_scale=loss_scale)
-        self.rewrites = Rewrites(captured.config.device, captured.changes_layouts)
+        self.rewrites = Rewrites(captured.config.device, changes_layouts)
         self.sums: Sums = {}
 
     def forward(self, micro_batch: MicroBatch) -> LossOutput:
         match = self.captured.match
-        with self._rewriting(), self.rewrites.functions:
+        with torch.enable_grad(), rewriting(self.rewrites), self.rewrites.functions:
             fields, self.sums = match.run(nested.leaves(micro_batch.batch), self.held, self.floats, match.constants)
         return LossOutput(**fields | {"facts": ClassFacts(fields["facts"])})
 
     def backward(self, micro_batch: MicroBatch, loss: Tensor, gradient: Tensor, is_last: bool) -> None:
-        with self._rewriting(), torch.autograd.set_multithreading_enabled(False):
+        with torch.enable_grad(), rewriting(self.rewrites), torch.autograd.set_multithreading_enabled(False):
             call_user(loss.backward, gradient)
-        if self.rewrites.layouts.changed and not self.rewrites.layouts.is_safe():
-            raise LayoutMatters
-        if any(p.grad is not None and p.grad.is_sparse for p in self.params):
-            raise CompileError("a gradient is sparse")
-
-    @contextmanager
-    def _rewriting(self) -> Iterator[None]:
-        try:
-            with torch.enable_grad(), self.rewrites:
-                yield
-        except (RuntimeError, ValueError) as error:  # such as a view that the new layout forbids
-            if self.rewrites.layouts.changed:
-                raise LayoutMatters from error
-            raise
+        refuse_sparse([p.grad for p in self.params])
 
     def measure(self, result: LossOutput) -> Sums:
         """The captured graph has measured already."""
@@ -136,16 +151,18 @@ def _micro_batch(batch: Any) -> MicroBatch:
     return MicroBatch(batch, told_rows=1)
 
 
-def whole(captured: CapturedStep, update: GraphUpdate, batch: Any, kept: dict[str, Any]) -> dict[str, Any]:
+def whole(
+    captured: CapturedStep, update: GraphUpdate, batch: Any, kept: dict[str, Any], changes_layouts: bool
+) -> dict[str, Any]:
     statistics = [(kept["held"][at], kept["held"][at].clone()) for at in captured.statistics]
-    model = TracedModel(captured, kept)
+    model = TracedModel(captured, kept, changes_layouts)
     params = [kept["held"][at] for at in captured.trained]
     optimizer = TracedOptimizer(update, params, lambda: [p.grad for p in model.params], kept, model.rewrites.checksums)
 
     output = step.train_step(model, optimizer, model.config, model.request, [_micro_batch(batch)])
 
     for statistic, before in statistics:
-        statistic.copy_(torch.where(output.succeeded, statistic, before))
+        direct.copy_if(~output.succeeded, statistic, before)
     return {
         "total": output.totals.total,
         "count": output.totals.count,
@@ -156,13 +173,19 @@ def whole(captured: CapturedStep, update: GraphUpdate, batch: Any, kept: dict[st
     }
 
 
-def first_half(captured: CapturedStep, early: list[int], batch: Any, kept: dict[str, Any]) -> dict[str, Any]:
+def first_half(
+    captured: CapturedStep, early: list[int], batch: Any, kept: dict[str, Any], changes_layouts: bool
+) -> dict[str, Any]:
     """The gradients numbered in `early` are handed over as soon as they exist, to be reduced while backward goes on."""
-    model, receipts = TracedModel(captured, kept), {}
+    model, receipts = TracedModel(captured, kept, changes_layouts), {}
 
     def if_counted(grad: Any) -> Tensor:
         """A micro-batch that counts nothing may give NaN, and must add nothing."""
-        return torch.where(count_of(model.sums, model.name) != 0, grad, 0)
+        is_empty = count_of(model.sums, model.name) == 0
+        if not direct.is_listed(grad):
+            return torch.where(is_empty, 0, grad)
+        direct.copy_if(is_empty, grad, grad.new_zeros(()))
+        return grad
 
     for at in early:
         model.params[at].register_post_accumulate_grad_hook(
@@ -175,7 +198,7 @@ def first_half(captured: CapturedStep, early: list[int], batch: Any, kept: dict[
     return {"output": output, "grads": grads, "receipts": receipts, "draws": model.rewrites.draws.outputs()}
 
 
-def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[str, Any]) -> Tensor:
+def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[str, Any], _: bool) -> Tensor:
     """Returns whether the update was applied."""
     grads, (total, count) = fresh
     optimizer = TracedOptimizer(update, kept["params"], lambda: grads, kept, Checksums())

@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from canter.backends import direct
+from canter.core import switches as speedups
 from canter.optim import rules
+from canter.optim.stepping import lie_alike
 from canter.private.inductor import computed_once
+from canter.private.optimizers import fused_kernel
 
 _NUMBERS = ("lr", "momentum", "dampening", "weight_decay", "eps", "alpha", "rho", "lr_decay", "momentum_decay")
 _MAY_BE_OFF = ("momentum", "dampening", "weight_decay")
@@ -62,6 +66,11 @@ class GraphUpdate:
         self.switches = self.read()
         return self.states
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What shapes a trace of the update, once it is prepared."""
+        return self.rule, self.switches, self.group_numbers
+
     def read(self) -> tuple[Any, ...]:
         """Write the groups' numbers where the graph reads them. Returns the settings that shape the graph itself."""
         values: list[float] = []
@@ -88,10 +97,53 @@ class GraphUpdate:
         for names, switches in self.switches:
             settings: dict[str, Any] = dict.fromkeys(_MAY_BE_OFF, 0) | dict(zip(_SWITCHES, switches))
             groups.append(settings | {name: next(values) for name in names} | {"betas": (next(values), next(values))})
+        to_fuse: dict[tuple[int, torch.dtype], list[Any]] = {}
         for p, grad, state, at, first in zip(params, grads, states, self.group_numbers, values):
-            if grad is not None:
+            if grad is not None and self._can_fuse(p, grad, state, groups[at]):
+                to_fuse.setdefault((at, p.dtype), []).append((p, grad, state))
+            elif grad is not None:
                 new = dict(state)
                 group = SimpleNamespace(**groups[at], first=first > 0, once=computed_once)
                 value = self.rule.update(p, grad, new, group)
                 for target, result in ((p, value), *((state[key], new[key]) for key in state)):
-                    target.copy_(torch.where(applied, result, target))
+                    direct.copy_if(applied, target, result)
+        for (at, _), members in to_fuse.items():
+            _trace_fused(str(self.rule.fused), members, groups[at], applied)
+
+    def _can_fuse(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> bool:
+        """A listing would make a pass over memory for each operation of the rule, where torch's kernel makes one."""
+        tensors = [grad, *(tensor for key, tensor in state.items() if key != "step")]
+        alike = all(tensor.dtype == p.dtype and lie_alike(p, tensor) for tensor in tensors)
+        suits = direct.is_listed(p) and p.dtype in (torch.float32, torch.float64) and alike
+        first_step_differs = rules.on(group["dampening"])
+        return bool(self.rule.fused) and suits and not first_step_differs and speedups.is_on("fused optimizer")
+
+
+def _trace_fused(kind: str, members: list[Any], group: dict[str, Any], applied: Tensor) -> None:
+    params, grads, states = map(list, zip(*members))
+    for state in states if "step" in states[0] else ():
+        state["step"].add_(applied)
+    names, keys = [name for name in _NUMBERS if isinstance(group.get(name), Tensor)], list(states[0])
+    numbers = [applied, *group["betas"], *(group[name] for name in names)]
+    switched_on = [name for name in _SWITCHES if group[name]]
+    tensors = [state[key] for key in keys for state in states]
+    _fused_update(kind, params, grads, tensors, keys, numbers, names, switched_on)
+
+
+_ALL_OFF = dict.fromkeys(_MAY_BE_OFF, 0.0) | dict.fromkeys(_SWITCHES, False)
+
+
+@direct.operation(
+    "fused_update(str kind, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] state, str[] keys, Tensor[] numbers, "
+    "str[] names, str[] switched_on) -> ()"
+)
+def _fused_update(
+    kind: str, params: Any, grads: Any, state: Any, keys: list[str], numbers: Any, names: Any, switched_on: Any
+) -> None:
+    """`state` has the tensors of each key in turn. `numbers` are the verdict, the betas, and those in `names`."""
+    if numbers[0]:
+        group = dict(_ALL_OFF, betas=numbers[1:3], **dict(zip(names, numbers[3:])), **dict.fromkeys(switched_on, True))
+        count = len(params)
+        fused_kernel(
+            kind, params, grads, {key: state[at * count : (at + 1) * count] for at, key in enumerate(keys)}, group
+        )

@@ -1,0 +1,103 @@
+"""Runs one phase's model over data without training it, in the tier that ends the passes soonest."""
+
+from typing import Any
+
+from torch import Tensor
+
+from canter.core import nested
+from canter.core.batches import MicroBatch
+from canter.core.tensors import has_lazy_layers
+from canter.data.source import Source
+from canter.execution import cost, rule, shapes
+from canter.execution.eager import EagerExecutor
+from canter.execution.fallback import diagnose, warn_of_bug
+from canter.execution.plan import TIERS, Plan
+from canter.losses.function import LossOutput
+from canter.metrics.sums import MetricSums, count_of
+from canter.private.inductor import has_compiler
+
+_FEW_BATCHES = 32  # fewer are read eagerly, even where `compile` names a tier
+
+
+class Reader:
+    """For one call of `evaluate` or `predict`, or for all the validations of a fit.
+
+    Each pass follows the same rule from its first batch on, so what it gives never depends on the passes before it.
+    """
+
+    def __init__(self, eager: EagerExecutor, plan: Plan, mode: bool | str, passes: float = 1) -> None:
+        self.eager, self.phase, self.plan, self.mode, self.passes = eager, eager.phase, plan, mode, passes
+        may_trace = mode is not False and (mode != "auto" or eager.config.device.type == "cpu")
+        self.highest = "traced" if may_trace and not self.phase.loss_fn.needs_grad else "eager"
+        if self.highest == "traced" and mode != "traced" and has_compiler():
+            self.highest = "native"
+        self.graphs: Any = None  # made when they are first needed, since they import the compiler
+
+    def start(self, source: Source, is_watched: bool) -> None:
+        """Before each pass. `is_watched`: someone wants to see each batch's outputs."""
+        self.tier, self.batches, self.length = "eager", 0, source.length
+        self.first_look = shapes.batches_to_see(source)
+        self.memory: dict[str, Any] = {}
+        self.is_watched = is_watched
+        if self.graphs is not None:
+            self.graphs.start()
+        self.nothing_intervenes = not (source.may_draw or is_watched)
+
+    def close(self) -> None:
+        if self.graphs is not None:
+            self.graphs.programs.close()
+
+    def add_batch(self, micro_batch: MicroBatch, sums: MetricSums) -> LossOutput | None:
+        """Add its loss and canter's metrics to the sums. Unless the pass is watched, the result may be None."""
+        if (found := self._by_graph(micro_batch, sums)) is not NotImplemented:
+            return found
+        result = self.eager.forward(micro_batch, with_loss=True)
+        measured = sums.measure(result, self.phase.name, Tensor.item)
+        if count_of(measured, self.phase.name) > 0:
+            sums.add(measured)
+        return result
+
+    def predict(self, micro_batch: MicroBatch) -> Any:
+        found = self._by_graph(micro_batch, None)
+        return self.eager.forward(micro_batch, with_loss=False) if found is NotImplemented else found
+
+    def _by_graph(self, micro_batch: MicroBatch, sums: MetricSums | None) -> Any:
+        """NotImplemented if this batch is to run eagerly."""
+        self.batches += 1
+        if self.highest == "eager":
+            return NotImplemented
+        if self.batches <= self.first_look:
+            shapes.note(self.memory, nested.tensors(micro_batch.batch))
+        # A stream of unknown length is taken to go on for as long again as it has so far.
+        if self.batches == self.first_look or (self.length is None and self.batches.bit_count() == 1):
+            self.tier = self._best_tier(micro_batch) if self.batches >= self.first_look else "eager"
+        if self.tier == "eager":
+            return NotImplemented
+        try:
+            if self.graphs is None:
+                from canter.execution.graphs.reading import ReadingGraphs
+
+                self.graphs = ReadingGraphs(self.eager, self.plan)
+            call = self.graphs.checked_call(self, micro_batch, sums)
+        except Exception as error:
+            self._give_up(error, micro_batch, sums)
+            return NotImplemented
+        return NotImplemented if call is None else self.graphs.run(call, sums is not None)
+
+    def _best_tier(self, micro_batch: MicroBatch) -> str:
+        model, batches = self.phase.loss_fn.model, (self.length or self.batches) * self.passes
+        if batches < _FEW_BATCHES or has_lazy_layers(model):
+            return "eager"
+        if self.mode != "auto":
+            return self.highest
+        times = rule.of_reading(cost.of_reading(model, micro_batch), any(self.memory.get("varying", ())))
+        return rule.best_tier(times, batches, self.highest)
+
+    def _give_up(self, error: Exception, micro_batch: MicroBatch, sums: MetricSums | None) -> None:
+        cause, blame = diagnose(error)
+        self.tier = self.highest = "eager" if blame == "model" else TIERS[TIERS.index(self.tier) - 1]
+        if blame == "canter":
+            self.eager.forward(micro_batch, with_loss=sums is not None)  # it raises if the batch is at fault
+            warn_of_bug(f"A pass over data cannot be compiled: {cause}", error)
+        if blame == "check":
+            self.plan.add_remark(f"A graph for {'evaluation' if sums else 'prediction'} was dropped: {cause}.")

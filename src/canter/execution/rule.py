@@ -1,0 +1,73 @@
+"""The rule that picks a tier: what each would cost, by a model that is fitted to the benchmarks.
+
+Times are in seconds on a reference machine. Only their ratios matter, so the rule holds on a slower or faster one.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from canter.execution.cost import Cost
+from canter.execution.plan import TIERS
+
+_WORTH_A_DETOUR = 0.95  # traced steps come before native ones only if the job then takes less than this share
+
+
+@dataclass(frozen=True)
+class Times:
+    """By tier."""
+
+    step: dict[str, float]
+    start: dict[str, float]  # with nothing in any cache
+    beside_compiler: float = 0.0  # of a traced step that leaves the compiler a core
+    load: float = 0.0  # of native code that the compiler has finished
+
+    def total(self, tier: str, steps: float) -> float:
+        return self.start[tier] + steps * self.step[tier]
+
+    def break_even(self, tier: str, lower: str) -> float:
+        saving = self.step[lower] - self.step[tier]
+        return (self.start[tier] - self.start[lower]) / saving if saving > 0 else float("inf")
+
+
+def _step(cost: Cost, tier: str, threads: int, whole: bool = True) -> float:
+    fixed, each_call, share_of_traffic = {
+        "eager": (200e-6, 5e-6, 1.0), "traced": (40e-6, 1.5e-6, 0.6), "native": (20e-6, 0.5e-6, 0.3),
+    }[tier]  # fmt: skip
+    if not whole and tier != "eager":
+        fixed, each_call = 500e-6, each_call + 2e-6
+    return fixed + cost.calls * each_call + (share_of_traffic * cost.bytes / 5e9 + cost.flops / 60e9) / threads
+
+
+def _start(cost: Cost, tier: str, sizes_vary: bool) -> float:
+    fixed, each_call = {"eager": (0, 0), "traced": (0.4, 0.004), "native": (5, 0.04)}[tier]
+    return fixed + cost.calls * each_call * (3 if sizes_vary else 1)
+
+
+def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: bool) -> Times:
+    """There is a cost for each phase. Unless the step is `whole`, it runs in pieces."""
+    threads = torch.get_num_threads()
+    step = {tier: accumulate * sum(_step(cost, tier, threads, whole) for cost in costs) for tier in TIERS}
+    start = {tier: sum(_start(cost, tier, sizes_vary) for cost in costs) for tier in TIERS}
+    beside = accumulate * sum(_step(cost, "traced", max(1, threads - 1), whole) for cost in costs)
+    return Times(step, start, beside, load=1 + 1.5 * start["traced"])
+
+
+def of_reading(cost: Cost, sizes_vary: bool) -> Times:
+    threads = torch.get_num_threads()
+    step = {tier: _step(cost, tier, threads) - (tier == "eager") * 150e-6 for tier in TIERS}
+    return Times(step, {tier: _start(cost, tier, sizes_vary) for tier in TIERS})
+
+
+def best_tier(times: Times, steps: float, highest: str) -> str:
+    return min(TIERS[: TIERS.index(highest) + 1], key=lambda tier: times.total(tier, steps))
+
+
+def traced_steps_before_native(times: Times, steps: int, may_stop_early: bool) -> int | None:
+    """How many traced steps can run while the compiler works, if that is the quickest way to the end."""
+    waiting = 1.3 * times.start["native"]  # the compiler has one core
+    before = round(waiting / times.beside_compiler)
+    total = times.start["traced"] + waiting + times.load + (steps - before) * times.step["native"]
+    at_once = float("inf") if may_stop_early else _WORTH_A_DETOUR * times.total("native", steps)
+    is_quickest = total < min(times.total("eager", steps), times.total("traced", steps), at_once)
+    return before if 0 < before < steps and is_quickest else None

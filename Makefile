@@ -23,7 +23,7 @@ bench: $(VENV)/.bench
 
 gpu: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m bench --device cuda $(ARGS)
+	$(BIN)/python -m bench steady start --device cuda $(ARGS)
 
 soak: $(VENV)/.base
 	$(BIN)/python scripts/soak.py --kills 200

@@ -144,16 +144,14 @@ def accelerate(workload, data, device, dtype):
 
 def keras(workload, data, device, dtype):
     os.environ["KERAS_BACKEND"] = "jax"
-    from bench.keras_models import build
+    from bench.keras_models import build, channels_last
 
-    # Inside XLA's loop over several steps, convolutions on a CPU run some twenty times slower.
-    convolves = any(isinstance(layer, (torch.nn.Conv1d, torch.nn.Conv2d)) for layer in workload.build().modules())
-    model = build(workload, 1 if convolves and device == "cpu" else min(32, workload.steps), dtype)
-    x, y = data[0].permute(0, 2, 3, 1).numpy(), data[1].int().numpy()
+    x, y = channels_last(data[0]), data[1].int().numpy()
+    model = build(workload.start()[0], workload.optimizer, x, min(32, workload.steps), dtype)
     return lambda: model.fit(x, y, batch_size=workload.batch, verbose=0).history["loss"][-1]
 
 
-class _Terminal(io.StringIO):
+class Terminal(io.StringIO):
     encoding = "utf-8"
 
     def isatty(self):
@@ -172,11 +170,11 @@ def canter(workload, data, device, dtype, **options):
     records = trainer.iterate(data, epochs=100_000, batch_size=workload.batch)
 
     def epoch():
-        with contextlib.redirect_stdout(_Terminal()):
+        with contextlib.redirect_stdout(Terminal()):
             return next(records)["train/loss"]
 
     def leave():
-        with contextlib.redirect_stdout(_Terminal()):
+        with contextlib.redirect_stdout(Terminal()):
             records.close()
 
     epoch.trainer = trainer

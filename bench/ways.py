@@ -21,7 +21,6 @@ from bench.workloads import WORKLOADS
 
 
 def ways(options):
-    _inference(options)
     heads("canter's speed as a multiple of a tuned loop that does the same work", "", "compile=False", "default")
     mlp, online = WORKLOADS["mlp"], WORKLOADS["online"]
     x, y = mlp.data()
@@ -64,7 +63,7 @@ def ways(options):
     row("per row, with ten times the rows", spread([each / 10 for each in ratios(seconds, "bare", "rows")]))
 
 
-def _inference(options):
+def reading(options):
     heads("Speed as a multiple of a plain no_grad loop at the training batch size", "", "evaluate", "predict")
     medians = []
     for label in options.workloads:
@@ -147,54 +146,3 @@ class _Encoder(nn.Module):
 
     def forward(self, x):
         return self.head(self.layer(self.embed(x)).mean(1))
-
-
-def models(options):
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    x, y = WORKLOADS["mlp"].data()
-    text = "Our trainer is given a few sentences of plain English, and what they say does not change the time. " * 8
-    ids = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")(text).input_ids[:128]
-    jobs = {
-        "microsoft/resnet-50": (
-            "Image",
-            8,
-            {"pixel_values": F.interpolate(x[:16], 224).repeat(1, 3, 1, 1), "labels": y[:16]},
-        ),
-        "distilbert/distilbert-base-uncased": (
-            "Sequence",
-            8,
-            {"input_ids": torch.tensor([ids] * 16), "labels": y[:16]},
-        ),
-    }
-    heads(
-        "Fine-tuning with AdamW, as a multiple of the plain loop",
-        "",
-        "plain, ms a step",
-        "compile=False",
-        "default",
-        "plan",
-    )
-    for name, (kind, size, data) in jobs.items():
-
-        def start(name=name, kind=kind):
-            load = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained
-            model = load(name, num_labels=10, ignore_mismatched_sizes=True).train()
-            return model, torch.optim.AdamW(model.parameters(), 2e-5)
-
-        def plain(model, optimizer, data=data, size=size):
-            for index in torch.randperm(16).split(size):
-                optimizer.zero_grad()
-                model(**{key: column[index] for key, column in data.items()}).loss.backward()
-                optimizer.step()
-
-        runs = {"plain": partial(plain, *start())}
-        for compile in (False, "auto"):
-            model, optimizer = start()
-            trainer = canter.Trainer(model, None, optimizer, compile=compile, progress=False, device="cpu")
-            runs[compile] = trainer.iterate(data, epochs=100_000, batch_size=size).__next__
-        seconds, _ = interleave(runs, options.rounds)
-        speeds = (spread(ratios(seconds, compile)) for compile in (False, "auto"))
-        took = f"{trainer.history['time/compile'][0]:.0f} s. {trainer.plan.reason}"
-        row(name, f"{median(seconds['plain']) * 500:.0f}", *speeds, took)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from examples.fashion import fashion_mnist
@@ -88,12 +89,87 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(x[:, 0]) + self.position).mean(1))
 
 
+class InvertedResidual(nn.Module):
+    def __init__(self, width, wide):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(width, wide, 1, bias=False), nn.BatchNorm2d(wide), nn.ReLU6(),
+            nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False), nn.BatchNorm2d(wide), nn.ReLU6(),
+            nn.Conv2d(wide, width, 1, bias=False), nn.BatchNorm2d(width),
+        )  # fmt: skip
+
+    def forward(self, x):
+        return x + self.layers(x)
+
+
+def depthwise():
+    return nn.Sequential(
+        nn.Conv2d(1, 24, 3, padding=1), nn.MaxPool2d(2), InvertedResidual(24, 96), InvertedResidual(24, 96),
+        nn.MaxPool2d(2), InvertedResidual(24, 144), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 10),
+    )  # fmt: skip
+
+
+def lenet5():
+    return nn.Sequential(
+        nn.Conv2d(1, 6, 5, padding=2), nn.Tanh(), nn.AvgPool2d(2), nn.Conv2d(6, 16, 5), nn.Tanh(), nn.AvgPool2d(2),
+        nn.Conv2d(16, 120, 5), nn.Tanh(), nn.Flatten(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, 10),
+    )  # fmt: skip
+
+
+def as_tokens(images, words):
+    """Each row of an image becomes a word."""
+    return ((images[:, 0, :, 2::4] * 3).round().long() * 4 ** torch.arange(7)).sum(2).mul_(7919).remainder_(words)
+
+
+class TokenLSTM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn, self.head = nn.Embedding(1000, 32), nn.LSTM(32, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.head(self.rnn(self.embed(x))[0][:, -1])
+
+
+def embeddings():
+    return nn.Sequential(nn.Embedding(100_000, 32), nn.Flatten(), nn.Linear(28 * 32, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+class CausalBlock(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Causal(nn.Module):
+    """With `classes` it scores the whole sequence, and otherwise each next word."""
+
+    def __init__(self, words, length, width=64, classes=None):
+        super().__init__()
+        self.embed, self.position = nn.Embedding(words, width), nn.Parameter(torch.randn(length, width) * 0.02)
+        self.layers = nn.Sequential(CausalBlock(width, 4), CausalBlock(width, 4), nn.LayerNorm(width))
+        self.head, self.pools = nn.Linear(width, classes or words), classes is not None
+
+    def forward(self, x):
+        x = self.layers(self.embed(x) + self.position)
+        return self.head(x.mean(1) if self.pools else x)
+
+
 @dataclass(frozen=True)
 class Workload:
     build: Callable[[], nn.Module]
     optimizer: partial
     batch: int
     steps: int  # in one timed round
+    words: int | None = None  # if it takes tokens
     seed: int = 0
 
     def start(self, device="cpu", **options):
@@ -104,12 +180,13 @@ class Workload:
     def data(self, steps=None):
         x, y = fashion_mnist("train")
         rows = self.batch * (steps or self.steps)
-        return x[:rows], y[:rows]
+        return as_tokens(x[:rows], self.words) if self.words else x[:rows], y[:rows]
 
 
 SGD = partial(torch.optim.SGD, lr=0.01)
 MOMENTUM = partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=5e-4)
 ADAM = partial(torch.optim.Adam, lr=1e-3)
+ADAMW = partial(torch.optim.AdamW, lr=1e-3)
 
 MAIN = {
     "online": Workload(partial(dense, 128, activation=nn.Tanh), SGD, 1, 1536),
@@ -120,11 +197,14 @@ MAIN = {
     "vgg": Workload(vgg, MOMENTUM, 64, 8),
     "gru": Workload(Recurrent, ADAM, 64, 32),
     "transformer": Workload(Transformer, ADAM, 64, 16),
+    "depthwise": Workload(depthwise, ADAMW, 32, 8),
+    "lenet5-1": Workload(lenet5, SGD, 1, 512),
+    "token-lstm": Workload(TokenLSTM, ADAM, 32, 64, words=1000),
+    "embeddings": Workload(embeddings, ADAMW, 128, 32, words=100_000),
+    "causal": Workload(partial(Causal, 1000, 28, classes=10), ADAMW, 64, 16, words=1000),
 }
 OTHERS = {
-    "silu-mlp": Workload(
-        partial(dense, 300, 300, 100, activation=nn.SiLU), partial(torch.optim.AdamW, lr=1e-3), 24, 192
-    ),
+    "silu-mlp": Workload(partial(dense, 300, 300, 100, activation=nn.SiLU), ADAMW, 24, 192),
     "rmsprop": Workload(partial(dense, 256, 128), partial(torch.optim.RMSprop, lr=1e-3), 64, 192),
     "conv1d": Workload(conv1d, ADAM, 48, 64),
     "lstm": Workload(partial(Recurrent, nn.LSTM, 96), ADAM, 40, 64),

@@ -67,6 +67,12 @@ CASES = {
     "patches of an input": (lambda x, w: F.conv2d(x, w, padding=1), [(16, 2, 16, 16), (32, 2, 3, 3)]),
     "shared relu": (lambda x, w: pooled_and_not(F.conv2d(x, w).relu()), [(8, 8, 12, 12), (16, 8, 3, 3)]),
     "relu in place": (lambda x, w: F.max_pool2d(F.conv2d(x, w).relu_(), 3) * 2, [(8, 8, 12, 12), (16, 8, 3, 3)]),
+    "small": (lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 2)), [(2, 3, 9, 8), (5, 3, 3, 4), (5,)]),
+    "small, one patch": (F.conv2d, [(1, 4, 5, 5), (7, 4, 5, 5), (7,)]),
+    "small, one filter": (lambda x, w: F.conv2d(x, w, padding="same"), [(3, 2, 6, 7), (1, 2, 3, 3)]),
+    "depthwise": (lambda x, w, b: F.conv2d(x, w, b, 1, (1, 0), 1, 24), [(8, 24, 15, 17), (24, 1, 3, 3), (24,)]),
+    "depthwise 1-d": (lambda x, w: F.conv1d(x, w, None, 1, 5, 1, 32), [(16, 32, 99), (32, 1, 6)]),
+    "embedding": (lambda w: F.embedding(torch.tensor([[5, 9000, 5], [3, 0, 3]]), w, padding_idx=3), [(9001, 32)]),
     "one row": (F.linear, [(1, 30), (20, 30), (20,)]),
     "one channel": (lambda x, w: F.max_pool2d(F.conv2d(x, w).relu(), 2).view(32, -1), [(32, 1, 27, 27), (16, 1, 5, 5)]),
     "groups": (lambda x, w: F.max_pool2d(F.conv2d(x, w, None, 2, 1, 1, 2), (3, 2)), [(16, 16, 23, 23), (32, 8, 3, 3)]),
@@ -81,14 +87,16 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    ("case", "where"), [(case, "graph") for case in CASES] + [(case, "eager") for case in CASES if "product" in case]
+    ("case", "where"),
+    [(case, tier) for case in CASES for tier in ("traced", "native")]
+    + [(case, "eager") for case in CASES if "product" in case],
 )
 def test_values_and_gradients(case, where):
     fn, shapes = CASES[case]
     inputs = [torch.randn(shape) for shape in shapes]
     expected = with_gradients(fn, inputs)
-    if where == "graph":
-        with building_for(native=True), (rewrites := Rewrites(CPU)), rewrites.functions:
+    if where != "eager":
+        with building_for(where == "native"), (rewrites := Rewrites(CPU)), rewrites.functions:
             got = with_gradients(fn, inputs)
     else:
         fast = FastProducts(nn.Linear(2048, 2048), CPU, allowed=True)

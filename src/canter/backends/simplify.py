@@ -10,7 +10,7 @@ from canter.private import operators
 
 aten = torch.ops.aten
 _IDLE = (aten.detach.default, aten.alias.default, aten.detach_.default)  # without autograd
-_VIEWS_IN_PLACE = {"squeeze_": aten.squeeze, "unsqueeze_": aten.unsqueeze, "t_": aten.t, "transpose_": aten.transpose}
+_VIEWS_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_")
 # Each is the other's own kernel, but only the other can write into a given tensor.
 _SAME_KERNEL = {
     "aten::relu": (aten.clamp_min.default, 0),
@@ -41,7 +41,9 @@ def simplify(graph: fx.Graph) -> None:
             node.target, *more = _SAME_KERNEL[node.target.name()]
             node.args = (*node.args, *more)
         elif (name := operators.name(node.target)) in _VIEWS_IN_PLACE:  # later calls all name this node
-            node.target = getattr(_VIEWS_IN_PLACE[name], node.target.name().partition(".")[2] or "default")
+            node.target = getattr(
+                getattr(aten, name.removesuffix("_")), node.target.name().partition(".")[2] or "default"
+            )
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not _has_an_effect(node):
             graph.erase_node(node)

@@ -64,7 +64,12 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, Tensor):
+        return [tree]
+    found = []
+    for item in tree.values() if type(tree) is dict else children(tree) or ():
+        found += [item] if isinstance(item, Tensor) else tensors(item)
+    return found
 
 
 def refill(tree: Any, values: Iterable[Any]) -> Any:

@@ -30,18 +30,23 @@ class Times:
         return (self.start[tier] - self.start[lower]) / saving if saving > 0 else float("inf")
 
 
+# By tier: the seconds of each step and of each call in it, and the share of the traffic to memory that is left.
+_WHOLE = {"eager": (150e-6, 9e-6, 1.0), "traced": (20e-6, 3.8e-6, 0.58), "native": (0.0, 1.3e-6, 0.35)}
+_PIECES = _WHOLE | {"traced": (600e-6, 7e-6, 0.7), "native": (600e-6, 5e-6, 0.5)}
+_BYTES, _FLOPS = 3.85e9, 65e9  # a second, on one thread
+# The seconds to build a graph, and those for each call in it. A process's first trace takes half a second more. That is
+# left out, since all the later trainers of the same model start at once, and the rule may not ask whether there are any.
+_START = {"eager": (0.0, 0.0), "traced": (0.35, 0.002), "native": (6.0, 0.075)}
+
+
 def _step(cost: Cost, tier: str, threads: int, whole: bool = True) -> float:
-    fixed, each_call, share_of_traffic = {
-        "eager": (200e-6, 5e-6, 1.0), "traced": (40e-6, 1.5e-6, 0.6), "native": (20e-6, 0.5e-6, 0.3),
-    }[tier]  # fmt: skip
-    if not whole and tier != "eager":
-        fixed, each_call = 500e-6, each_call + 2e-6
-    return fixed + cost.calls * each_call + (share_of_traffic * cost.bytes / 5e9 + cost.flops / 60e9) / threads
+    fixed, each_call, traffic = (_WHOLE if whole else _PIECES)[tier]
+    return fixed + cost.calls * each_call + (traffic * cost.bytes / _BYTES + cost.flops / _FLOPS) / threads
 
 
 def _start(cost: Cost, tier: str, sizes_vary: bool) -> float:
-    fixed, each_call = {"eager": (0, 0), "traced": (0.4, 0.004), "native": (5, 0.04)}[tier]
-    return fixed + cost.calls * each_call * (3 if sizes_vary else 1)
+    fixed, each_call = _START[tier]
+    return fixed + cost.calls * each_call * (2 if sizes_vary else 1)
 
 
 def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: bool) -> Times:
@@ -50,12 +55,12 @@ def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: boo
     step = {tier: accumulate * sum(_step(cost, tier, threads, whole) for cost in costs) for tier in TIERS}
     start = {tier: sum(_start(cost, tier, sizes_vary) for cost in costs) for tier in TIERS}
     beside = accumulate * sum(_step(cost, "traced", max(1, threads - 1), whole) for cost in costs)
-    return Times(step, start, beside, load=1 + 1.5 * start["traced"])
+    return Times(step, start, beside, load=1 + 2.5 * start["traced"])
 
 
 def of_reading(cost: Cost, sizes_vary: bool) -> Times:
     threads = torch.get_num_threads()
-    step = {tier: _step(cost, tier, threads) - (tier == "eager") * 150e-6 for tier in TIERS}
+    step = {tier: _step(cost, tier, threads) - _WHOLE[tier][0] for tier in TIERS}
     return Times(step, {tier: _start(cost, tier, sizes_vary) for tier in TIERS})
 
 

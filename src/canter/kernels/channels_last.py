@@ -8,11 +8,10 @@ from torch import Tensor
 
 from canter.core.errors import call_user
 from canter.kernels.group_norm import group_norm
+from canter.kernels.small_convolutions import SMALL, work
 from canter.private import tracing
 from canter.private.eager import write_count
-from canter.private.tracing import size_hint
 
-_LARGE = 1 << 18  # the multiplications from which a convolution repays the change
 _READS_LAYOUT = (Tensor.as_strided, torch.as_strided, Tensor.stride, Tensor.data_ptr, torch.view_as_complex)
 _VIEWS = (Tensor.view, Tensor.view_as, Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten, Tensor.contiguous)
 
@@ -24,12 +23,11 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _work(x: Tensor, weight: Tensor) -> int:
-    """A convolution's multiplications, or 0 if its layout is best left alone."""
+def _repays_the_change(
+    x: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, *_: Any, **__: Any
+) -> bool:
     suits = x.dim() == weight.dim() and x.dtype != torch.float64 and (x.is_cpu or x.dim() == 4)
-    if not suits or tracing.is_mapped():
-        return 0
-    return size_hint(x.numel()) * weight.numel() // max(1, size_hint(x.shape[1]))
+    return suits and not tracing.is_mapped() and work(x, weight, padding) >= SMALL
 
 
 def _conv1d(
@@ -55,16 +53,20 @@ class ChannelsLast:
         self.reads_layout = False
         self.views: list[tuple[Tensor, int]] = []  # each with its count of writes
 
-    def _changes(self, args: Any) -> bool:
-        suits = self.allowed and len(args) > 1 and _work(args[0], args[1]) >= _LARGE
+    def _changes(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        suits = self.allowed and len(args) > 1 and _repays_the_change(*args, **kwargs)
         self.changed |= suits
         return suits
 
     def conv2d(self, *args: Any, **kwargs: Any) -> Any:
-        return torch.conv2d(_channels_last(args[0]), *args[1:], **kwargs) if self._changes(args) else NotImplemented
+        return (
+            torch.conv2d(_channels_last(args[0]), *args[1:], **kwargs)
+            if self._changes(args, kwargs)
+            else NotImplemented
+        )
 
     def conv1d(self, *args: Any, **kwargs: Any) -> Any:
-        return _conv1d(*args, **kwargs) if self._changes(args) else NotImplemented
+        return _conv1d(*args, **kwargs) if self._changes(args, kwargs) else NotImplemented
 
     def group_norm(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self.changed:

@@ -1,5 +1,6 @@
 """The check that all gradients are finite, in a graph."""
 
+import math
 from typing import Any
 
 import torch
@@ -29,22 +30,27 @@ class Checksums:
     """
 
     def __init__(self) -> None:
-        self.factors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self.factors: dict[int, tuple[Tensor, ...]] = {}  # by its memory: a result, and what bounds it
 
     def table(self) -> dict[Any, Any]:
         return {torch.ops.aten.mm.default: self._note_product}
 
     def _note_product(self, product: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        small = 2 * size_hint(a.numel() + b.numel()) < size_hint(product.numel())
+        small = (2 if tracing.is_native() else 8) * size_hint(a.numel() + b.numel()) < size_hint(product.numel())
         if small and product.dtype in (torch.float32, torch.float64):
-            self.factors[tracing.memory(product)] = product, a, b
+            self.note_bounded(product, a, b)
         return product
 
+    def note_bounded(self, result: Tensor, *factors: Tensor) -> Tensor:
+        """No element of `result` is greater than the product of the factors' summed magnitudes."""
+        self.factors[tracing.memory(result)] = result, *factors
+        return result
+
     def _one(self, grad: Tensor) -> Tensor:
-        product, a, b = self.factors.get(tracing.memory(grad), (None, grad, grad))
-        if product is None or write_count(product) or write_count(grad):
+        result, *factors = self.factors.get(tracing.memory(grad), (grad,))
+        if not factors or write_count(result) or write_count(grad):
             return _total(grad)
-        return _total(a.abs()) * _total(b.abs())
+        return math.prod((_total(factor.abs()) for factor in factors[1:]), start=_total(factors[0].abs()))
 
     def __call__(self, grads: list[Tensor]) -> Any:
         """In a listing, one call looks at all the small ones."""

@@ -12,7 +12,19 @@ import torch
 import torch.nn.functional as F
 
 from canter.core import switches
-from canter.kernels import batch_norm, eager, patches, pooling, products, recurrent, scan, stock
+from canter.kernels import (
+    batch_norm,
+    depthwise,
+    eager,
+    embeddings,
+    patches,
+    pooling,
+    products,
+    recurrent,
+    scan,
+    small_convolutions,
+    stock,
+)
 from canter.kernels.channels_last import ChannelsLast
 from canter.kernels.checksums import Checksums
 from canter.kernels.draws import Draws
@@ -58,6 +70,9 @@ def rewrites(state: TraceState) -> list[Rewrite]:
         Rewrite("dropout masks", "operation", state.draws.mask_table(), on_gpu=True),
         Rewrite("drawn masks", "operation", state.draws.mask_table(), tiers=_TRACED),
         Rewrite("channels last", "function", convolutions, on_gpu=True, tiers=_BOTH),
+        Rewrite("small convolutions", "operation", small_convolutions.TABLE, tiers=_BOTH),
+        Rewrite("depthwise convolution", "operation", depthwise.TABLE),
+        Rewrite("embedding lookups", "operation", embeddings.table(state.checksums)),
         Rewrite("patch convolution", "operation", patches.TABLE),
         Rewrite("batch norm", "operation", batch_norm.TABLE, tiers=_BOTH),
         Rewrite("tiled pooling", "function", pooling.TABLE if layouts.allowed else {}),

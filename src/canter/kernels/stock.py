@@ -62,6 +62,7 @@ MAX_POOLING = _hidden("max_pool2d_with_indices", _is_large_image)
 MAX_POOLING |= _hidden("max_pool2d_with_indices_backward", _is_large_image, image=1)
 
 UNFOLDING = _hidden("im2col", _is_large) | _hidden("col2im", _is_large) | _hidden("unfold_backward", _is_large)
+FOLD = torch.ops.canter.col2im
 
 # The compiler's backward of an average divides by the wrong number where a last window is cut short.
 RESAMPLING = _hidden("avg_pool2d_backward", lambda x: x.is_cpu, image=1, flag=5)

@@ -1,7 +1,7 @@
 """Calls an optimizer as a plain loop would, or takes its fused kernel where that is the same but for rounding."""
 
 import inspect
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -17,18 +17,19 @@ from canter.private.optimizers import fused_step, is_observed
 _FUSED_STATE = {optim.SGD: "momentum_buffer", optim.Adam: "exp_avg", optim.AdamW: "exp_avg", optim.Adagrad: "sum"}
 
 
-def _closure(optimizer: Optimizer) -> inspect.Parameter | None:
-    return inspect.signature(type(optimizer).step).parameters.get("closure")
+@lru_cache
+def _closure(step: Any) -> inspect.Parameter | None:
+    return inspect.signature(step).parameters.get("closure")
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    return (closure := _closure(optimizer)) is not None and closure.default is inspect.Parameter.empty
+    return (closure := _closure(type(optimizer).step)) is not None and closure.default is inspect.Parameter.empty
 
 
 def takes_closure(optimizer: Optimizer) -> bool:
     """Other people's optimizers, such as SAM, often need one that their signature makes optional."""
     foreign = type(optimizer) not in RULES and not type(optimizer).step.__module__.startswith("torch.")
-    return needs_closure(optimizer) or (foreign and _closure(optimizer) is not None)
+    return needs_closure(optimizer) or (foreign and _closure(type(optimizer).step) is not None)
 
 
 def write_counts(optimizer: Optimizer) -> list[tuple[int, int]] | None:

@@ -47,6 +47,8 @@ class Guarded:
             (torch._dynamo.config, {
                 "allow_rnn": True, "skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True,
                 "specialize_float": False, "recompile_limit": 64, "suppress_errors": False,
+                "record_runtime_overhead": False, "use_lamba_guard_for_object_aliasing": False,
+                "trace_autograd_ops": True,
                 "ignore_logging_functions": {getattr(logging.Logger, name, None) for name in _ADVICE} - {None},
             }),
         ]  # fmt: skip

@@ -1,0 +1,60 @@
+"""Whole jobs, each in a fresh process with an empty cache."""
+
+import tempfile
+from statistics import geometric_mean
+
+from bench.fresh import child
+from bench.job_list import JOBS
+from bench.timing import heads, row
+
+PEERS = ("plain", "tuned", "keras", "lightning")
+TIERS = ("eager", "traced", "native")
+
+
+def _run(job, contender, **env):
+    with tempfile.TemporaryDirectory() as cache:
+        return child(cache, job, contender, module="bench.job_runs", **env)
+
+
+def _without_compiler(job, ours):
+    """Where the plan does without it anyway, that is the same run."""
+    return (
+        _run(job, "canter", CXX="/nonexistent")
+        if ours["tier"] == "native" or "compiler works" in ours["reason"]
+        else ours
+    )
+
+
+def jobs(options):
+    peers = [name for name in PEERS if name in {"plain", "tuned", *options.contenders}]
+    speeds = "÷ plain", "÷ tuned", "÷ best peer", "no C++ compiler ÷ tuned"
+    heads("Seconds from after the imports to the result, and canter's speed", "", *peers, "canter", "tier", *speeds)
+    found, multiples = {}, []
+    for job in options.jobs:
+        runs = found[job] = {
+            name: _run(job, name) for name in (*peers, "canter") if name != "keras" or JOBS[job].has_keras
+        }
+        seconds, ours = {name: run["seconds"] for name, run in runs.items()}, runs["canter"]
+        best = min(seconds[name] for name in peers if name in runs)
+        multiples.append([each / ours["seconds"] for each in (seconds["plain"], seconds["tuned"], best)])
+        multiples[-1].append(seconds["tuned"] / _without_compiler(job, ours)["seconds"])
+        cells = [f"{seconds[name]:.1f}" if name in runs else "" for name in (*peers, "canter")]
+        row(job, *cells, ours["tier"], *(f"{each:.2f}" for each in multiples[-1]))
+    row("geometric mean", *[""] * (len(peers) + 2), *(f"{geometric_mean(column):.2f}" for column in zip(*multiples)))
+
+    heads("The last validation loss, and peak memory in MB", "", *peers, "canter", "plain MB", "canter MB")
+    for job, runs in found.items():
+        losses = [f"{runs[name]['loss']:.3f}" if name in runs else "" for name in (*peers, "canter")]
+        row(job, *losses, runs["plain"]["peak"], runs["canter"]["peak"])
+
+
+def plans(options):
+    heads("Seconds in each fixed tier, and at the default", "", *TIERS, "auto", "its tier", "÷ best fixed")
+    for job in options.jobs:
+        fixed, ours = [_run(job, tier)["seconds"] for tier in TIERS], _run(job, "canter")
+        row(
+            job,
+            *(f"{each:.1f}" for each in (*fixed, ours["seconds"])),
+            ours["tier"],
+            f"{ours['seconds'] / min(fixed):.2f}",
+        )

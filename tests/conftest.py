@@ -28,7 +28,7 @@ def _surroundings(request, monkeypatch):
         monkeypatch.setattr(inductor, "compile_graph", run_as_traced)
 
 
-def run_as_traced(graph, inputs, body):
+def run_as_traced(graph, inputs):
     return graph
 
 

@@ -1,7 +1,7 @@
-"""Trains each case by a plain loop, eagerly and through Inductor, and compares: python -m zoo [CASE...] [--bf16]
+"""Trains each case by a plain loop, and in each tier, and compares: python -m zoo [CASE...] [--bf16] [--traced]
 
 In fp32 dropout is off, and the weights must end as the plain loop's. With --bf16 it is on, so only losses are compared.
-Every compiled step is checked, not only a few. A graph that is dropped, or a result that differs, fails the run.
+Every step of a graph is checked, not only a few. A graph that is dropped, or a result that differs, fails the run.
 """
 
 import argparse
@@ -69,20 +69,22 @@ def with_canter(name, bf16, compile):
     case, modules, optimizer, batches = build(name, bf16)
     loss, losses = canter.Objective(case.objective) if case.objective else case.criterion, Losses()
     options = {"precision": "bf16" if bf16 else "fp32", "compile": compile, "device": "cpu", "progress": False}
-    canter.Trainer(case.model, loss, optimizer, hooks=[losses], **options).fit(batches, epochs=EPOCHS)
-    return state(modules), torch.tensor(losses.seen)
+    trainer = canter.Trainer(case.model, loss, optimizer, hooks=[losses], **options)
+    trainer.fit(batches, epochs=EPOCHS)
+    return state(modules), torch.tensor(losses.seen), bool(trainer.plan.refusal)
 
 
-def run(bf16, name):
+def run(bf16, tiers, name):
     """A row of the table, and whether all is well."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     check.FIRST_WAIT = check.GROWTH = 1
     start, expected, losses, random = plain(name, bf16)
     cells, sound, began = [], True, time.perf_counter()
-    for compile, limit in ((False, 0.0), (True, 0.02)):
+    for compile in tiers.values():
+        limit = 0.02 if compile else 0.0
         try:
-            weights, seen = with_canter(name, bf16, compile)
+            weights, seen, in_pieces = with_canter(name, bf16, compile)
         except canter.CompileError as error:
             dropped = isinstance(error.__cause__, Disagreement)
             cells.append(("DROPPED: " if dropped else "no graph: ") + str(error).partition(": ")[2][:110])
@@ -92,7 +94,11 @@ def run(bf16, name):
             error, limit = abs(float(seen.mean() / losses.mean()) - 1), 0.1
         else:
             error = float((weights - expected).norm() / (expected - start).norm())
-        cells.append(f"{'loss' if random else 'weights'} {error:.0e}" + " DIFFERS" * (not error <= limit))
+        cells.append(
+            f"{'loss' if random else 'weights'} {error:.0e}"
+            + ", in pieces" * in_pieces
+            + " DIFFERS" * (not error <= limit)
+        )
         sound &= error <= limit
     return f"| {name} | {' | '.join(cells)} | {time.perf_counter() - began:.0f} |", sound
 
@@ -101,13 +107,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--traced", action="store_true", help="leave out native code, which takes most of the time")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
-    print("How far each ends from the plain loop, as a share of how far that moved\n\n| | eager | compiled | seconds |")
-    print("|---|---|---|---|")
+    tiers = {"eager": False, "traced": "traced"} | ({} if options.traced else {"native": True})
+    print("How far each ends from the plain loop, as a share of how far that moved\n")
+    print(f"| | {' | '.join(tiers)} | seconds |")
+    print("|---" * (len(tiers) + 2) + "|")
     failed = 0
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as pool:
-        for name, future in [(name, pool.submit(partial(run, options.bf16), name)) for name in options.cases]:
+        for name, future in [(name, pool.submit(partial(run, options.bf16, tiers), name)) for name in options.cases]:
             line, sound = (
                 (f"| {name} | FAILS: {future.exception()!r:.300} |", False) if future.exception() else future.result()
             )

@@ -83,7 +83,7 @@ def roberta_masked():
 
 @case
 def gpt2():
-    settings = {"vocab_size": 50, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 16, "use_cache": False}
+    settings = {"vocab_size": 50, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 16}
     return Case(hugging_face("GPT2LMHeadModel", "GPT2", **settings), next_tokens, optimizer=ADAMW)
 
 
@@ -95,7 +95,7 @@ def llama():
 @case
 def t5():
     settings = {"vocab_size": 50, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
-    model = hugging_face("T5ForConditionalGeneration", "T5", **settings, decoder_start_token_id=0, use_cache=False)
+    model = hugging_face("T5ForConditionalGeneration", "T5", **settings, decoder_start_token_id=0)
     return Case(model, lambda: {"input_ids": ids(), "labels": ids(7)})
 
 

@@ -26,7 +26,10 @@ from canter.private import operators
 
 _READ_ONLY_THE_SHAPE = ("ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "new_full")
 _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_TAKE_ANY_NUMBER = ("add", "sub", "mul", "div")  # they cast a lone number to the other operand's type on each call
+# These cast a lone number to the other operand's type on each call.
+_TAKE_ANY_NUMBER = {
+    getattr(torch.ops.aten, name).Tensor for name in ("add", "sub", "mul", "div", "add_", "mul_", "div_")
+}
 
 
 class Known(IntEnum):
@@ -247,7 +250,7 @@ class _Writer:
 
     def _arguments(self, node: fx.Node) -> list[str]:
         like, args = value_of(node), node.args
-        casts = operators.name(node.target).removesuffix("_") in _TAKE_ANY_NUMBER and not node.kwargs and len(args) == 2
+        casts = node.target in _TAKE_ANY_NUMBER and not node.kwargs and len(args) == 2
         if casts and like.is_cpu and like.dim() and like.dtype in (torch.float32, torch.float64):
             return [self._as_number_of(like.dtype, argument) or self._text(argument) for argument in args]
         return [*map(self._text, args), *(f"{key}={self._text(value)}" for key, value in node.kwargs.items())]

@@ -35,11 +35,9 @@ def has_fixed_size(tensor: Tensor) -> bool:
 
 def order_in_memory(tensor: Tensor) -> list[int] | None:
     """Its dimensions from the outermost in. None if its elements overlap or leave gaps."""
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or any(map(tracing.depends_on_data, (*tensor.shape, *tensor.stride()))):
         return None
     sizes, strides = ([tracing.size_hint(n) for n in each] for each in (tensor.shape, tensor.stride()))
-    if None in sizes or None in strides:  # they depend on the data
-        return None
     order, expected = sorted(range(tensor.dim()), key=lambda dim: -strides[dim]), 1
     for dim in reversed(order):
         if sizes[dim] != 1 and strides[dim] != expected:

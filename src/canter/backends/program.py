@@ -8,34 +8,27 @@ import torch
 from torch import Tensor, fx
 
 from canter.backends.listing import Listing
-from canter.core import nested
 from canter.core.errors import BuildFailed, CompileError
 from canter.private import inductor
 from canter.private.fx import Trace
-from canter.private.tracing import size_hint
-
-HAVE_BODIES: set[Any] = set()  # our operations that build a program on their first call, which is made along with ours
 
 
 class Program:
     """Runs one graph of `trace`. The first `kept` inputs stay where they are from call to call, as weights do."""
 
-    def __init__(self, trace: Trace, kept: int, graph: fx.GraphModule | None = None, body: bool = False) -> None:
-        """`graph` is a part of the trace's, if not all of it. A `body` is that of a loop."""
+    def __init__(self, trace: Trace, kept: int, graph: fx.GraphModule | None = None) -> None:
+        """`graph` is a part of the trace's, if not all of it."""
         graph = trace.graph if graph is None else graph
         self.trace = trace
         self.bind: Callable[..., Callable[..., Any]]  # given the kept tensors, it returns a function of the rest
         try:
             if trace.native:
                 with trace.compiling():
-                    self.bind = partial(partial, inductor.build(graph, _stand_ins(graph, trace), body))
+                    self.bind = partial(partial, inductor.build(graph, _stand_ins(graph, trace)))
                 self.scratch: list[Tensor] = graph.meta.get("scratch", [])
             else:
                 listing = Listing(graph, kept)
                 self.bind, self.scratch = listing.bind, listing.scratch
-            for node in graph.graph.nodes:
-                if node.target in HAVE_BODIES:
-                    node.target(*fx.map_arg(node.args, _zeros))
         except CompileError:
             raise
         except Exception as error:
@@ -52,8 +45,3 @@ def _stand_ins(graph: fx.GraphModule, trace: Trace) -> list[Any]:
     if graph is trace.graph:
         return trace.stand_ins
     return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-
-
-def _zeros(node: fx.Node) -> Tensor:
-    (value,) = nested.tensors(node.meta["val"])
-    return torch.zeros([size_hint(size) for size in value.shape], dtype=value.dtype, device="cpu")

@@ -16,6 +16,7 @@ _SAME_KERNEL = {
     "aten::relu": (aten.clamp_min.default, 0),
     "aten::mul.Scalar": (aten.mul.Tensor,),
     "aten::div.Scalar": (aten.div.Tensor,),
+    "aten::div_.Scalar": (aten.div_.Tensor,),
     "aten::_unsafe_view": (aten.view.default,),
 }
 

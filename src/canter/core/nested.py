@@ -30,10 +30,15 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
             tree.update(entries)
             return tree
         return entries
-    if hasattr(tree, "__dataclass_fields__"):
+    if _is_dataclass(tree):
         names = [field.name for field in dataclasses.fields(tree) if field.init]
         return dataclasses.replace(tree, **{name: apply(fn, getattr(tree, name)) for name in names})
     return fn(tree)
+
+
+def _is_dataclass(value: Any) -> bool:
+    """Dynamo cannot ask a number that may change for its attributes."""
+    return not isinstance(value, (int, float)) and hasattr(value, "__dataclass_fields__")
 
 
 def on_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -51,7 +56,7 @@ def children(tree: Any) -> list[Any] | None:
         return list(tree)
     if isinstance(tree, Mapping):
         return list(tree.values())
-    if hasattr(tree, "__dataclass_fields__"):
+    if _is_dataclass(tree):
         return [getattr(tree, field.name) for field in dataclasses.fields(tree) if field.init]
     return None
 

@@ -54,11 +54,12 @@ def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None, traced: bool = Fals
     return result if bias is None else result + bias
 
 
-def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor], Tensor]:
-    """a ↦ a @ b, for many dense `a` like this one. With `b` laid out by rows, oneDNN need not pack it each time."""
+def repeated(like: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """total += a @ b, for many dense `a` like this one. With `b` laid out by rows, it need not be packed each time."""
+    b = b.contiguous()
     if not suits(like, b, LARGE // 4):
-        return lambda a: a @ b
-    return partial(onednn_linear, weight=b.contiguous().t(), bias=None)
+        return lambda total, a: total.addmm_(a, b)
+    return lambda total, a: total.add_(onednn_linear(a, b.t(), None))
 
 
 # Inductor cannot place oneDNN's own operation in a training graph, but it can call one of ours.
@@ -81,11 +82,6 @@ def _is_small(a: Tensor, b: Tensor) -> bool:
     # Rows that lie a large power of two apart compete for the same few places in the cache.
     clashes = b.shape[1] % 256 == 0 and b.numel() >= 1 << 18 and a.shape[0] > 16
     return math.prod(sizes) <= (_SMALL if max(sizes) <= _LONG else _SMALL // 4) and not clashes and processor.TILES_PAY
-
-
-def fuses(a: Tensor, b: Tensor) -> bool:
-    """Whether arithmetic that the compiler fuses with its neighbours beats calling a library."""
-    return _is_plain(a, b) or _is_small(a, b)
 
 
 def fused(a: Tensor, b: Tensor) -> Tensor:

@@ -79,10 +79,10 @@ def rewrites(state: TraceState) -> list[Rewrite]:
         Rewrite("torch's pooling", "operation", stock.MAX_POOLING),
         Rewrite("torch's unfolding", "operation", stock.UNFOLDING),
         Rewrite("GRU scan", "capture", {"gru": scan.gru}, tiers=_BOTH),
-        Rewrite("traced scan", "operation", scan.TRACED, for_speed=False, tiers=_TRACED),
         Rewrite("recurrent layers", "capture", recurrent_layers, for_speed=False, on_gpu=True, tiers=_BOTH),
         Rewrite("group norm", "function", {F.group_norm: layouts.group_norm}, for_speed=False, tiers=_BOTH),
         Rewrite("whole interpolation", "function", {F.interpolate: stock.interpolate}, for_speed=False, tiers=_BOTH),
+        Rewrite("empty joins", "operation", {aten.cat.default: stock.cat}, for_speed=False, on_gpu=True),
         Rewrite("torch's resampling", "operation", stock.RESAMPLING, for_speed=False),
     ]
 

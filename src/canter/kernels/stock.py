@@ -4,7 +4,7 @@ The compiler would write them as gathers and scatters of single elements, which 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -71,6 +71,17 @@ RESAMPLING |= _hidden("avg_pool3d_backward", lambda x: x.is_cpu, image=1, flag=5
 for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
     for _way in ("", "_backward"):
         RESAMPLING |= _hidden(f"upsample_{_name}{_way}", lambda x: x.is_cpu and x.is_floating_point())
+
+
+def cat(tensors: list[Tensor], dim: int = 0) -> Any:
+    """One tensor, joined to nothing or to an empty vector, as a language model's new cache is.
+
+    The compiler would keep that tensor's layout, where the traced views need the join's.
+    """
+    rest = [tensor for tensor in tensors if tensor.dim() != 1 or size_hint(tensor.numel()) != 0]
+    if len(rest) != 1 or rest[0].is_contiguous() or (len(tensors) == 1 and is_channels_last(rest[0])):
+        return NotImplemented
+    return rest[0].contiguous().to(reduce(torch.promote_types, [tensor.dtype for tensor in tensors]))
 
 
 def interpolate(x: Tensor, size: Any = None, scale_factor: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,10 @@ def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
 _ADVICE = ("warning_once", "info_once")  # Hugging Face adds these to Logger; a graph need not repeat them
 
 
+def _idle(*args: Any) -> None:
+    pass
+
+
 class Guarded:
     """Calls `fn` through Dynamo, which hands each new graph to `backend` and from then on checks its guards.
 
@@ -62,6 +66,9 @@ class Guarded:
             with ExitStack() as stack, tracing.quietly():
                 for config, values in self.settings:
                     stack.enter_context(config.patch(values))
+                # This check is for AOTAutograd, which cannot differentiate in a tensor that the code itself has marked.
+                check = "_check_requires_grad_intermediate_outputs"
+                stack.enter_context(patch.object(torch._dynamo.output_graph.OutputGraph, check, _idle, create=True))
                 return self.call(*args)
         finally:
             for name in self.recurrent:
@@ -78,7 +85,7 @@ def refuse_effects(module: fx.GraphModule) -> None:
         if "Existing" in type(changed.mutation_type).__name__ and not is_ours and not _put_back(changed, effects):
             stack = next(iter(getattr(effects, "mutation_user_stacks", {}).get(changed, ())), ())
             raise CompileError(
-                f"the model or loss keeps Python state (it changes a {_kind(changed)} as it runs)", stack
+                f"the model or loss keeps Python state (it changes a {changed.python_type_name()} as it runs)", stack
             )
     for node in module.graph.nodes:
         if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
@@ -96,17 +103,13 @@ def objects_read() -> list[Any]:
 
 def _put_back(variable: Any, effects: Any) -> bool:
     """Whether an object's attributes end as they began, as a context variable's do."""
-    stores, owner = effects.store_attr_mutations.get(variable, {}), getattr(variable, "value", None)
+    stores, owner = effects.store_attr_mutations.get(variable, {}), vars(variable).get("value")
     if not stores or isinstance(owner, (dict, list, set, deque)):
         return False
     return all(
         new.is_python_constant() and new.as_python_constant() is getattr(owner, name, ...)
         for name, new in stores.items()
     )
-
-
-def _kind(variable: Any) -> str:
-    return type(variable.value).__name__ if hasattr(variable, "value") else "variable"
 
 
 def is_float(placeholder: fx.Node) -> bool:

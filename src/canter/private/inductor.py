@@ -19,7 +19,6 @@ from canter.private.tracing import size_hint
 
 # One thread is faster than several while the largest tensor, of this many floats, fits half of its core's cache.
 _SMALL = torch.cpu.get_capabilities().get("l2_cache_size", 1 << 20) // 8
-_SMALL_BODY = 1 << 14
 _SETTINGS = {
     "cpp.min_chunk_size": 8192,  # smaller loops finish before a second thread has started
     "alignment_asserts": False,
@@ -55,16 +54,16 @@ def computed_once(tensor: Tensor) -> Tensor:
     return inductor_prims.force_stride_order(tensor, tensor.stride())
 
 
-def build(graph: fx.GraphModule, inputs: list[Any], body: bool) -> Callable[..., Any]:
-    """`inputs` are its stand-ins. A `body` is that of a loop."""
+def build(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """`inputs` are its stand-ins."""
     try:
-        return compile_graph(graph, inputs, body)
+        return compile_graph(graph, inputs)
     except Exception:
         with spare_cache():
-            return compile_graph(graph, inputs, body)
+            return compile_graph(graph, inputs)
 
 
-def compile_graph(graph: fx.GraphModule, inputs: list[Any], body: bool = False) -> Callable[..., Any]:
+def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
@@ -72,10 +71,8 @@ def compile_graph(graph: fx.GraphModule, inputs: list[Any], body: bool = False) 
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     on_cpu, settings = all(tensor.is_cpu for tensor in tensors), dict(_SETTINGS)
     largest = max((size_hint(tensor.numel()) for tensor in made if isinstance(tensor, Tensor)), default=0)
-    if largest <= (_SMALL_BODY if body else _SMALL) and switches.is_on("one thread for small graphs"):
+    if largest <= _SMALL and switches.is_on("one thread for small graphs"):
         settings["cpp.threads"] = 1
-    if body:  # it runs between other parallel loops, so the threads are awake
-        settings["cpp.min_chunk_size"] = 1024
     # In a short graph, AOTAutograd's wrappers and the checks of layouts take up to a fifth of the time. Inputs are
     # keyed by layout, and only a library's layer could choose its own; the wrappers are skipped where they are idle.
     bare = len(calls) <= _SHORT and not any(word in str(node.target) for node in calls for word in _LAYERS)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MIDDLING = 1024  # a size that calls for no rewrite that is meant for small or for large tensors
 _for_inductor = ContextVar("for_inductor", default=False)
 
 
@@ -75,9 +76,13 @@ def undecomposed() -> Any:
     return torch._C._DisablePythonDispatcher()
 
 
+def depends_on_data(size: Any) -> bool:
+    return not isinstance(size, int) and size.node.hint is None
+
+
 def size_hint(size: Any) -> int:
     """A size that may be symbolic, as a number to choose a rewrite by. It adds no guard."""
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else _MIDDLING if depends_on_data(size) else size.node.hint
 
 
 @contextmanager

@@ -89,11 +89,6 @@ def test_what_cannot_be_captured_runs_eagerly_or_raises(name, compiling_is_free)
     assert strict.step == strict.model[1].calls == 0
 
 
-@pytest.mark.inductor
-def test_shapes_that_depend_on_data(compiling_is_free):
-    against_plain(mlp(Layer(lambda self, x: x + x[x > 0].mean())), DATA, 8)
-
-
 def once(change):
     def after_epoch(model):
         if not hasattr(model, "changed"):
@@ -240,3 +235,66 @@ def test_a_held_view_of_a_parameter_is_refused():
     model[1].transposed = model[3].weight.t()[:, :1].expand(8, 8)
     with pytest.raises(canter.CompileError, match="computed from a parameter"):
         trainer(model, compile=True).fit(DATA, epochs=1, batch_size=8)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.strength * grad, None
+
+
+def routed(self, x):
+    y, chosen = torch.zeros_like(x), x[:, 0] > 0
+    y[chosen], y[~chosen] = x[chosen] @ x[:8].sin(), x[~chosen].cos()
+    return y
+
+
+def slope(self, x):
+    return torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)[0]
+
+
+def cached(self, x):
+    keys = torch.cat([x.new_empty(0), x.view(2, 4, 2, 4).transpose(1, 2)], -2)
+    return (keys @ keys.mT).reshape(8, 8)
+
+
+ONE_GRAPH = {
+    "a mask": lambda self, x: x + x[x > 0].mean(),
+    "routed rows": routed,
+    "a float in a function": lambda self, x: Reversed.apply(x, self.temperature),
+    "a derivative": slope,
+    "an empty cache": cached,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "tier"),
+    [
+        *((name, "traced") for name in ONE_GRAPH),
+        *(pytest.param(name, True, marks=pytest.mark.inductor) for name in ("a mask", "an empty cache")),
+    ],
+)
+def test_what_can_be_one_graph(name, tier):
+    assert not against_plain(mlp(Layer(ONE_GRAPH[name])), DATA, 8, compile=tier).plan.refusal
+
+
+def physics(model, batch):
+    x = batch["x"].requires_grad_()
+    (first,) = torch.autograd.grad(model(x)[:, 0].sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first[:, 0].sum(), x, create_graph=True)
+    return (second + first).square().mean() * (2 if batch["doubled"] else 1)
+
+
+def test_derivatives_in_the_inputs_and_batches_with_names_and_numbers(builds):
+    results = [trainer(loss=canter.Objective(physics), compile=compile) for compile in (False, "traced", True)]
+    for each in results:
+        extras = [{"files": [f"{at}-{row}.png" for row in range(8)], "number": at, "doubled": True} for at in range(3)]
+        each.fit([{"x": x.clone()} | more for x, more in zip(DATA[0].split(8), extras)], epochs=2)
+        torch.testing.assert_close(each.model.state_dict(), results[0].model.state_dict())
+        assert not each.plan.refusal
+    assert len(builds) == 1

@@ -21,7 +21,7 @@ def hardest(output, target):
 
 
 def block(*middle):
-    return nn.Sequential(nn.Linear(8, 8), *middle, nn.GELU(), nn.Linear(8, 8))
+    return nn.Sequential(nn.Linear(8, 8), *middle, nn.GELU(), nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8))
 
 
 class Blocks(nn.Module):
@@ -63,6 +63,21 @@ def test_the_modules_between_breaks(name, tier):
     fitted = against_plain(model, DATA, 8, lambda m: sgd(m, momentum=0.9, weight_decay=0.1), 3, compile=tier)
     assert "Graphs run 'blocks." in fitted.plan.reason and model.calls == 9
     assert not any("_compiled_call_impl" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_second_derivatives_through_a_recurrent_layer(kind, compiling_is_free):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = kind(8, 8, 2)
+
+        def forward(self, x):
+            return self.rnn(x.view(2, -1, 8))[0].flatten(0, 1)
+
+    with torch.backends.mkldnn.flags(enabled=False):
+        model = Blocks(JOINS["second derivative"], Recurrent)
+        against_plain(model, DATA, 8, compile="traced" if kind is nn.GRU else "auto")
 
 
 @pytest.mark.inductor

@@ -89,6 +89,13 @@ class Graph:
         self.dtypes = {node: value.dtype for node, value in values.items() if isinstance(value, Tensor)}
 
 
+class _Float(float):
+    """Dynamo hands floats on as tensors, to a graph of an autograd function too, which asks for their value."""
+
+    def item(self) -> float:
+        return float(self)
+
+
 class _Runner(fx.Interpreter):
     """Runs a graph in which floats are numbers or 0-d tensors, keeping each result's type as Python floats left it."""
 
@@ -98,7 +105,8 @@ class _Runner(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         if node.target == "item" and node.args[0] in self.captured.is_float:
-            return self.env[node.args[0]]  # type: ignore[index]
+            value = self.env[node.args[0]]  # type: ignore[index]
+            return float(value) if isinstance(value, _Float) else value
         # Tracing goes through torch function modes, to which this loss does not hand on its weights.
         with tracing.unwatched() if node.target is F.l1_loss else nullcontext():
             result = call_user(super().run_node, node)
@@ -140,6 +148,7 @@ class Match:
         graph = self.graph
         inputs: dict[int, Any] = {at: leaves[leaf] for at, leaf in graph.from_batch.items()}
         inputs |= {at: leaves[leaf].shape[dim] for at, (leaf, dim) in graph.sizes.items()}
+        constants = [_Float(value) if type(value) is float else value for value in constants]
         for places, values in ((graph.held, held), (graph.floats, floats), (graph.constants, constants)):
             inputs |= zip(places, values)
         outputs = _Runner(graph).run(*map(inputs.get, range(graph.arity)))

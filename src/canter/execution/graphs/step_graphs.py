@@ -35,6 +35,8 @@ def forward_and_measure(
     batch: Any, told_rows: int | None, loss_fn: LossFn, name: str, config: StepConfig, sums: MetricSums, training: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What Dynamo captures: the fields of a `LossOutput`, and the sums. Every number in them is a tensor."""
+    # The loss may ask for gradients in its inputs, as a physics-informed one does. Dynamo allows that only on a copy.
+    batch = nested.on_tensors(lambda t: t.detach() if t.is_floating_point() and not t.requires_grad else t, batch)
     with config.autocast():
         result = loss_fn(MicroBatch(batch, told_rows), training)
     zero = torch.zeros((), dtype=torch.float64, device=result.loss.device)

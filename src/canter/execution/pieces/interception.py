@@ -18,7 +18,7 @@ from canter.core import nested
 from canter.core.errors import CompileError
 from canter.core.tensors import copy_buffers, has_lazy_layers
 from canter.execution import shapes
-from canter.execution.fallback import Fallback, diagnose
+from canter.execution.fallback import Fallback, diagnose, log
 from canter.execution.graphs.capture import refuse_computed, refuse_hidden_tensors
 from canter.execution.graphs.programs import Job
 from canter.execution.graphs.step_graphs import StepGraphs, tier_of
@@ -118,8 +118,7 @@ class Pieces:
             return dynamo.plain_call(module, args, kwargs)
         if module.training and not torch.is_grad_enabled():
             # Such a call is often made again with gradients, from the same random state, and must then draw the same.
-            inner = [f"{name}.{each}".strip(".") for each, _ in module.named_modules()]
-            self._leave(*map(plain_name, inner))
+            self._leave_whole(name, module)
             return dynamo.plain_call(module, args, kwargs)
         try:
             with self.graphs.timed():
@@ -127,6 +126,7 @@ class Pieces:
         except Exception as error:
             if diagnose(error).blame == "model":
                 self.afterwards.append(partial(self._leave, name))
+                log.debug("The module %r cannot be one graph: %s.", name, diagnose(error).cause)
                 self.hopeful.pop(name, None)
                 self._raise_if_hopeless()
                 return dynamo.plain_call(module, args, kwargs)
@@ -140,6 +140,10 @@ class Pieces:
 
     def _leave(self, *names: str) -> None:
         self.memory["left"] += [name for name in names if name not in self.memory["left"]]
+
+    def _leave_whole(self, name: str, module: nn.Module) -> None:
+        self._leave(*(plain_name(each) for each, _ in module.named_modules(prefix=name)))
+        self.met.pop(name, None)
 
     def _go_lower(self, tier: str, error: Exception) -> None:
         if self.plan.tier == tier:  # no other piece has failed before this one
@@ -190,7 +194,7 @@ class Pieces:
             call = self.graphs.programs.call(job, tier_of(self.plan))
         if call is None:
             return None
-        leave = partial(self.afterwards.append, partial(self._leave, name))
+        leave = partial(self.afterwards.append, partial(self._leave_whole, name, module))
         piece = PieceCall(call, match, [*given, *held], autocast, on_second_derivative=leave)
         schedule = self.graphs.checks()
         if schedule.steps_until_due(call) <= 0:

@@ -7,7 +7,6 @@ start     start-up in each tier, in fresh processes
 seeds     the final loss over five seeds
 reading   evaluate and predict
 ways      datasets, sequences, hooks and the other ways in
-checks    what the check of graphs costs
 rewrites  what each rewrite and shortcut gains
 saving    what saves cost
 processes two processes, beside DistributedDataParallel, Accelerate and Lightning
@@ -25,7 +24,7 @@ from bench import job_list, loops, workloads
 
 SUITES = {
     "jobs": "jobs", "plans": "jobs", "steady": "steady", "seeds": "steady", "start": "fresh", "reading": "ways",
-    "ways": "ways", "checks": "checks", "rewrites": "rewrites", "saving": "saving", "processes": "processes",
+    "ways": "ways", "rewrites": "rewrites", "saving": "saving", "processes": "processes",
 }  # fmt: skip
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -42,10 +42,12 @@ def jobs(options):
         row(job, *cells, ours["tier"], *(f"{each:.2f}" for each in multiples[-1]))
     row("geometric mean", *[""] * (len(peers) + 2), *(f"{geometric_mean(column):.2f}" for column in zip(*multiples)))
 
-    heads("The last validation loss, and peak memory in MB", "", *peers, "canter", "plain MB", "canter MB")
+    title = "The last validation loss, peak memory, and the share of the job that the checks of graphs take"
+    heads(title, "", *peers, "canter", "plain MB", "canter MB", "checks")
     for job, runs in found.items():
         losses = [f"{runs[name]['loss']:.3f}" if name in runs else "" for name in (*peers, "canter")]
-        row(job, *losses, runs["plain"]["peak"], runs["canter"]["peak"])
+        checks = runs["canter"]["spent"]["check"] * JOBS[job].repeats / runs["canter"]["seconds"]
+        row(job, *losses, runs["plain"]["peak"], runs["canter"]["peak"], f"{checks:.1%}")
 
 
 def plans(options):

@@ -167,7 +167,7 @@ def canter(workload, data, device, dtype, **options):
     trainer = Trainer(
         model, F.cross_entropy, optimizer, device=device, precision="bf16" if dtype else "fp32", **options
     )
-    records = trainer.iterate(data, epochs=100_000, batch_size=workload.batch)
+    records = trainer.iterate(data, batch_size=workload.batch)
 
     def epoch():
         with contextlib.redirect_stdout(Terminal()):
@@ -186,5 +186,9 @@ def eager(*given):
     return canter(*given, compile=False)
 
 
+def traced(*given):
+    return canter(*given, compile="traced")
+
+
 PEERS = {each.__name__: each for each in (plain, tuned, compiled, lightning, ignite, skorch, accelerate, keras)}
-CONTENDERS = PEERS | {"eager": eager, "canter": canter}
+CONTENDERS = PEERS | {"eager": eager, "traced": traced, "canter": canter}

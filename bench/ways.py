@@ -21,7 +21,7 @@ from bench.workloads import WORKLOADS
 
 
 def ways(options):
-    heads("canter's speed as a multiple of a tuned loop that does the same work", "", "compile=False", "default")
+    heads("canter's speed as a multiple of a tuned loop that does the same work", "", "traced", "default")
     mlp, online = WORKLOADS["mlp"], WORKLOADS["online"]
     x, y = mlp.data()
     with tempfile.TemporaryDirectory() as folder:
@@ -49,9 +49,9 @@ def ways(options):
             cases[kind] = workload, indexed, canter.Batches((x, y), 64), {}
         for label, (workload, batches, data, settings) in cases.items():
             runs = {"plain": _tuned(workload, batches, **settings)}
-            runs |= {compile: _ours(workload, data, compile=compile, **settings) for compile in (False, "auto")}
+            runs |= {compile: _ours(workload, data, compile=compile, **settings) for compile in ("traced", "auto")}
             seconds, _ = interleave(runs, options.rounds)
-            row(label, *(spread(ratios(seconds, compile)) for compile in (False, "auto")))
+            row(label, *(spread(ratios(seconds, compile)) for compile in ("traced", "auto")))
 
     heads("Time as a multiple of the bare mlp's", "", "")
     extras = {"metrics": {"a": canter.metrics.Accuracy(), "c": canter.metrics.ConfusionMatrix()}}
@@ -64,26 +64,34 @@ def ways(options):
 
 
 def reading(options):
-    heads("Speed as a multiple of a plain no_grad loop at the training batch size", "", "evaluate", "predict")
+    """The first call, which builds any graph, is not timed. At the default, the data is too little to repay most."""
+    tiers = {"default": "auto", "traced": "traced", "native": True}
+    columns = [f"{call}, {tier}" for call in ("evaluate", "predict") for tier in tiers]
+    heads("Speed as a multiple of a plain no_grad loop at the training batch size", "", *columns)
     medians = []
     for label in options.workloads:
         workload = WORKLOADS[label]
-        model, data = workload.start()[0].eval(), workload.data(3 * workload.steps)
-        trainer = canter.Trainer(model, F.cross_entropy, device="cpu")
+        model, data = workload.start()[0].eval(), workload.data(max(32, 2 * workload.steps))
         batches = DataLoader(torch.utils.data.TensorDataset(*data), workload.batch)
-        runs = {
-            "plain": torch.no_grad()(
-                lambda m=model, b=batches: sum(F.cross_entropy(m(x), y).item() * len(y) for x, y in b)
-            ),
-            "evaluate": partial(trainer.evaluate, data, workload.batch),
-            "outputs": torch.no_grad()(lambda m=model, b=batches: torch.cat([m(x) for x, _ in b])),
-            "predict": partial(trainer.predict, data[0], workload.batch),
-        }
+        runs = {"evaluate": partial(_plain_loss, model, batches), "predict": partial(_plain_outputs, model, batches)}
+        for tier, compile in tiers.items():
+            trainer = canter.Trainer(model, F.cross_entropy, compile=compile, device="cpu")
+            runs[f"evaluate, {tier}"] = partial(trainer.evaluate, data, workload.batch)
+            runs[f"predict, {tier}"] = partial(trainer.predict, data[0], workload.batch)
         seconds, _ = interleave(runs, options.rounds)
-        both = [ratios(seconds, "evaluate", "plain"), ratios(seconds, "predict", "outputs")]
-        medians.append([median(each) for each in both])
-        row(label, *map(spread, both))
+        medians.append([median(ratios(seconds, name, name.partition(",")[0])) for name in columns])
+        row(label, *(f"{each:.2f}" for each in medians[-1]))
     row("geometric mean", *(f"{geometric_mean(column):.2f}" for column in zip(*medians)))
+
+
+@torch.no_grad()
+def _plain_loss(model, batches):
+    return sum(F.cross_entropy(model(x), y).item() * len(y) for x, y in batches)
+
+
+@torch.no_grad()
+def _plain_outputs(model, batches):
+    return torch.cat([model(x) for x, _ in batches])
 
 
 def _indexed(x, y, size):
@@ -113,7 +121,7 @@ def _tuned(workload, batches, accumulate=1, hooks=()):
 def _ours(workload, data, **options):
     model, optimizer = workload.start()
     trainer = canter.Trainer(model, F.cross_entropy, optimizer, progress=False, device="cpu", **options)
-    return trainer.iterate(data, epochs=100_000).__next__
+    return trainer.iterate(data).__next__
 
 
 class _Log(canter.Hook):

@@ -21,6 +21,7 @@ from canter.data.source import Source
 from canter.display.base import Display
 from canter.execution.failures import Failures
 from canter.execution.planner import Length, Planner
+from canter.execution.reader import Validations
 from canter.execution.runner import Runner
 from canter.history import best
 from canter.history.records import Record
@@ -150,7 +151,9 @@ def _prepare(
     step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
     failures = Failures(eager, state.scaler, progress, state.plan)
     runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), screen.status)
-    readers = parts.readers(passes=_validations(arguments, total, source, config))
+    readers = parts.readers(
+        Validations(_validations(arguments, total, source, config), lambda: len(state.history.records))
+    )
 
     for close in (runner.close, *(reader.close for reader in readers)):
         until_the_end.callback(close)

@@ -17,7 +17,7 @@ from canter.data.rows import Arrays
 from canter.data.source import Context, Source
 from canter.execution.eager import EagerExecutor
 from canter.execution.executor import BoundPhase
-from canter.execution.reader import Reader
+from canter.execution.reader import Reader, Validations
 from canter.history.records import Figures
 from canter.hooks.base import Hooks
 from canter.losses.criterion import unwrapped
@@ -111,9 +111,11 @@ class Parts:
         state = self.state
         return [EagerExecutor(phase, config, state.sums, state.plan, state.stale, see_loss) for phase in self.phases]
 
-    def readers(self, passes: float = 1) -> list[Reader]:
-        """One for each phase, to read some data this many times."""
-        return [Reader(eager, self.state.plan, self.compile, passes) for eager in self.eager_executors(self.config)]
+    def readers(self, validations: Validations | None = None) -> list[Reader]:
+        """One for each phase: for one pass, or for a fit's validations."""
+        return [
+            Reader(eager, self.state.plan, self.compile, validations) for eager in self.eager_executors(self.config)
+        ]
 
     def evaluate(
         self, readers: Sequence[Reader], source: Source, sums: MetricSums, stop: StopRequest | None

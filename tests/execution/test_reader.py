@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import classes, hook, mlp, trainer
+from support import assert_same, classes, hook, mlp, trainer
 from torch import nn
 
 import canter
@@ -95,6 +95,36 @@ def test_a_forward_hook_that_collects_sees_each_row_once():
     model[0].register_forward_hook(lambda module, args, output: seen.append(output))
     trainer(model, compile=True).predict(DATA[0], 4)
     torch.testing.assert_close(torch.cat(seen), F.linear(DATA[0], model[0].weight, model[0].bias))
+
+
+def test_an_encoder_that_zeroes_its_padding_does_so_in_every_batch():
+    class Encoder(nn.TransformerEncoder):
+        def forward(self, x):
+            return super().forward(x, src_key_padding_mask=x[..., 0] == 0)
+
+    model, x = Encoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1), torch.randn(80, 5, 4)
+    x[11::2, 3:] = 0
+    torch.testing.assert_close(*(trainer(model, compile=compile).predict(x, 2) for compile in ("traced", False)))
+
+
+def test_a_graph_that_is_dropped_late_stays_dropped_after_a_resume(tmp_path):
+    class Drifts(nn.Linear):
+        def forward(self, x):
+            is_wrong = torch.compiler.is_compiling() and not self.training
+            return super().forward(x) * (1 + is_wrong * (self.bias[0] > 0.3) / 10)
+
+    def run(folder, stop=10**6):
+        torch.manual_seed(0)
+        stopping = hook(stop, on_step=lambda t, e: t.stop())
+        nn.init.zeros_((model := Drifts(4, 3)).bias)
+        fitted = trainer(model, run_dir=folder, compile="traced", hooks=[stopping])
+        fitted.fit((DATA[0] / 9, DATA[1] * 0), DATA, epochs=30, batch_size=163, val_batch_size=8)
+        return fitted
+
+    for stop in (14, 27):
+        run(tmp_path, stop)
+    assert_same(resumed := run(tmp_path), run(None))
+    assert "evaluation was dropped" in resumed.plan.reason
 
 
 def test_a_wrong_graph_is_dropped():

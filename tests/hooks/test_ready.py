@@ -1,7 +1,7 @@
 """The hooks that come with canter."""
 
 import torch
-from support import Scale, classes, mean_of_model, sgd, trainer
+from support import TIER, Scale, classes, mean_of_model, sgd, trainer
 
 from canter import hooks
 
@@ -21,6 +21,6 @@ def test_the_moving_average_is_what_is_validated_and_kept(compile):
     model, average = Scale(0.0), hooks.MovingAverage(0.5)
     fitted = trainer(model, mean_of_model(), sgd(model, 1), hooks=[average], compile=compile)
     history = fitted.fit(torch.ones(3), torch.ones(1), epochs=1, batch_size=1)
-    assert (model.w, history["val/loss"], fitted.plan.compiled) == (-3, [-2.125], compile)
+    assert (model.w, history["val/loss"], fitted.plan.tier) == (-3, [-2.125], TIER[compile])
     fitted.load_best()
     assert model.w == -2.125

@@ -252,7 +252,7 @@ def test_a_loader_that_goes_on_in_mid_epoch_leaves_the_users_streams():
 
 
 def format_two(folder, epochs):
-    """The script behind tests/runs/format-2, whose second fit was stopped at step 12. Keep it as it is."""
+    """The script behind tests/runs/format-2 and -3, whose second fit was stopped at step 12. Keep it so."""
     x = torch.arange(80.0).view(20, 4).sin()
     data, model = ((x * 64).round() / 64, torch.arange(20) % 3), mlp(nn.BatchNorm1d(8))
     model[0].requires_grad_(False)
@@ -272,8 +272,9 @@ def format_two(folder, epochs):
     return between, figures(fitted.history), copy.deepcopy(model.state_dict())
 
 
-def test_a_format_2_run_opens_whole_and_goes_on(tmp_path):
-    shutil.copytree(ROOT / "tests/runs/format-2", tmp_path / "run")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_opens_whole_and_goes_on(version, tmp_path):
+    shutil.copytree(ROOT / f"tests/runs/format-{version}", tmp_path / "run")
     torch.testing.assert_close(format_two(tmp_path / "run", 4), format_two(None, 4), rtol=1e-3, atol=1e-3)
 
 

@@ -75,7 +75,7 @@ def _possible_rows(value: Any, whole: bool = False) -> list[int] | None:
     """The numbers of rows that all of `value` agrees with. None if it agrees with any."""
     if isinstance(value, Tensor):
         return [value.shape[0]] if value.dim() else None
-    if isinstance(value, (int, float)):
+    if isinstance(value, (int, float, str)):
         return None
     if isinstance(value, PackedSequence):
         return [int(value.batch_sizes[0])]

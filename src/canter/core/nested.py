@@ -37,8 +37,8 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _is_dataclass(value: Any) -> bool:
-    """Dynamo cannot ask a number that may change for its attributes."""
-    return not isinstance(value, (int, float)) and hasattr(value, "__dataclass_fields__")
+    """Dynamo cannot ask a number for its attributes, and asking a string ties a graph to that very string."""
+    return not isinstance(value, (int, float, str)) and hasattr(value, "__dataclass_fields__")
 
 
 def on_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -74,9 +74,9 @@ class Fallback:
         self.plan.go_lower(f"the {what}: {cause}")
         log.info("%s", self.plan.reason)
 
-    def do_without_pieces(self) -> None:
+    def do_without_pieces(self, detail: str) -> None:
         """Nor can most of the model run as graphs."""
-        cause = f"the step cannot be compiled: {self.plan.refusal}"
+        cause = f"the step cannot be compiled: {self.plan.refusal}{detail}"
         if self.is_strict:
             raise CompileError(f'T{cause[1:]}. Use compile="auto" to run it eagerly.') from self.refused_by
         self.plan.choose("eager", f"Eager, because {cause}.")

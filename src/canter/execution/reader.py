@@ -1,6 +1,8 @@
 """Runs one phase's model over data without training it, in the tier that ends the passes soonest."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,24 +21,47 @@ from canter.private.inductor import has_compiler
 _FEW_BATCHES = 32  # fewer are read eagerly, even where `compile` names a tier
 
 
+class Validations(NamedTuple):
+    """Of a run."""
+
+    planned: float
+    so_far: Callable[[], int]
+
+
 class Reader:
     """For one call of `evaluate` or `predict`, or for all the validations of a fit.
 
-    Each pass follows the same rule from its first batch on, so what it gives never depends on the passes before it.
+    Each pass follows the same rule from its first batch on. What a fit's passes learn is saved with the plan.
     """
 
-    def __init__(self, eager: EagerExecutor, plan: Plan, mode: bool | str, passes: float = 1) -> None:
-        self.eager, self.phase, self.plan, self.mode, self.passes = eager, eager.phase, plan, mode, passes
-        may_trace = mode is not False and (mode != "auto" or eager.config.device.type == "cpu")
-        self.highest = "traced" if may_trace and not self.phase.loss_fn.needs_grad else "eager"
-        if self.highest == "traced" and mode != "traced" and has_compiler():
-            self.highest = "native"
+    def __init__(self, eager: EagerExecutor, plan: Plan, mode: bool | str, validations: Validations | None) -> None:
+        self.eager, self.phase, self.plan, self.mode, self.validations = eager, eager.phase, plan, mode, validations
         self.graphs: Any = None  # made when they are first needed, since they import the compiler
+        self.learnt: dict[str, Any] = {}  # the tier that has failed, and when each graph is next to be checked
+
+    @cached_property
+    def _highest_allowed(self) -> str:
+        may_trace = self.mode is not False and (self.mode != "auto" or self.eager.config.device.type == "cpu")
+        if not may_trace or self.phase.loss_fn.needs_grad:
+            return "eager"
+        return "native" if self.mode != "traced" and has_compiler() else "traced"
+
+    @property
+    def highest(self) -> str:
+        return self.learnt.get("highest", self._highest_allowed)
+
+    def schedule(self) -> tuple[dict[str, list[int]], int]:
+        """Of the checks, and the number of this batch among those of all passes."""
+        return self.learnt.setdefault("checks", {}), self.earlier_batches + self.batches
 
     def start(self, source: Source, is_watched: bool) -> None:
         """Before each pass. `is_watched`: someone wants to see each batch's outputs."""
         self.tier, self.batches, self.length = "eager", 0, source.length
         self.first_look = shapes.batches_to_see(source)
+        self.earlier_batches = 0
+        if self.validations is not None:
+            self.learnt = self.plan.memory_of(self.phase.name).setdefault("validation", {})
+            self.earlier_batches = self.validations.so_far() * (source.length or _FEW_BATCHES)
         self.memory: dict[str, Any] = {}
         self.is_watched = is_watched
         if self.graphs is not None:
@@ -85,7 +110,10 @@ class Reader:
         return NotImplemented if call is None else self.graphs.run(call, sums is not None)
 
     def _best_tier(self, micro_batch: MicroBatch) -> str:
-        model, batches = self.phase.loss_fn.model, (self.length or self.batches) * self.passes
+        model, batches = (
+            self.phase.loss_fn.model,
+            (self.length or self.batches) * (self.validations.planned if self.validations else 1),
+        )
         if batches < _FEW_BATCHES or has_lazy_layers(model):
             return "eager"
         if self.mode != "auto":
@@ -95,7 +123,7 @@ class Reader:
 
     def _give_up(self, error: Exception, micro_batch: MicroBatch, sums: MetricSums | None) -> None:
         cause, blame = diagnose(error)
-        self.tier = self.highest = "eager" if blame == "model" else TIERS[TIERS.index(self.tier) - 1]
+        self.tier = self.learnt["highest"] = "eager" if blame == "model" else TIERS[TIERS.index(self.tier) - 1]
         if blame == "canter":
             self.eager.forward(micro_batch, with_loss=sums is not None)  # it raises if the batch is at fault
             warn_of_bug(f"A pass over data cannot be compiled: {cause}", error)

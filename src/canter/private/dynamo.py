@@ -87,6 +87,11 @@ def refuse_effects(module: fx.GraphModule) -> None:
             raise CompileError(
                 f"the model or loss keeps Python state (it changes a {changed.python_type_name()} as it runs)", stack
             )
+    for read in objects_read():
+        if isinstance(read, nn.TransformerEncoder) and read.use_nested_tensor and not read.layers[0].training:
+            raise CompileError(
+                "in eval mode, nn.TransformerEncoder may give padded places zeros, and a graph would not"
+            )
     for node in module.graph.nodes:
         if node.op == "placeholder" and "RandomValueSource" in repr(node.meta["grapharg"].source):
             raise CompileError("the model or loss draws from Python's random module")

@@ -61,6 +61,16 @@ def is_mapped() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def has_dual_numbers() -> bool:
+    """Whether this runs under forward-mode differentiation."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many tensors, as with `is_grads_batched=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """As torch judges it when it picks the layout of a result."""
     return torch._prims_common.suggest_memory_format(tensor) == torch.channels_last

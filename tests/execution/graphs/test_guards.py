@@ -293,7 +293,9 @@ def physics(model, batch):
 def test_derivatives_in_the_inputs_and_batches_with_names_and_numbers(builds):
     results = [trainer(loss=canter.Objective(physics), compile=compile) for compile in (False, "traced", True)]
     for each in results:
-        extras = [{"files": [f"{at}-{row}.png" for row in range(8)], "number": at, "doubled": True} for at in range(3)]
+        extras = [
+            {"files": [f"{at}-{row}.png" for row in range(8)], "number": 2 + at, "doubled": True} for at in range(3)
+        ]
         each.fit([{"x": x.clone()} | more for x, more in zip(DATA[0].split(8), extras)], epochs=2)
         torch.testing.assert_close(each.model.state_dict(), results[0].model.state_dict())
         assert not each.plan.refusal

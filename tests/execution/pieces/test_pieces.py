@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import against_plain, assert_same, classes, hook, mlp, plain_loop, sgd, trainer
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import canter
@@ -21,7 +22,7 @@ def hardest(output, target):
 
 
 def block(*middle):
-    return nn.Sequential(nn.Linear(8, 8), *middle, nn.GELU(), nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8))
+    return nn.Sequential(nn.Linear(8, 8), *middle, nn.GELU(), nn.Linear(8, 8))
 
 
 class Blocks(nn.Module):
@@ -29,12 +30,13 @@ class Blocks(nn.Module):
 
     def __init__(self, join, make=block):
         super().__init__()
-        self.stem, self.blocks, self.head = nn.Linear(4, 8), nn.ModuleList([make(), make()]), nn.Linear(8, 3)
+        self.stem, self.blocks = nn.Linear(4, 8), nn.ModuleList([make(), make(), make()])
+        self.head = nn.Linear(8, 3)
         self.join, self.calls = join, 0
 
     def forward(self, x):
         self.calls += 1
-        return self.head(self.join(*self.blocks, self.stem(x)))
+        return self.head(self.blocks[2](self.join(*self.blocks[:2], self.stem(x))))
 
 
 @pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=pytest.mark.inductor, id="native")])
@@ -42,6 +44,12 @@ def test_the_model_without_its_loss(tier):
     fitted = against_plain(mlp(nn.BatchNorm1d(8)), DATA, 8, loss=hardest, compile=tier)
     assert fitted.plan.tier != "eager" and "Graphs run the model" in fitted.plan.reason
     assert f'test_pieces.py", line {hardest.__code__.co_firstlineno + 2}, in hardest' in fitted.plan.reason
+
+
+def tangent(a, b, x):
+    with forward_ad.dual_level():
+        y = forward_ad.unpack_dual(a(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+    return b(y)
 
 
 JOINS = {
@@ -52,6 +60,11 @@ JOINS = {
     "one checkpoint": lambda a, b, x: checkpoint(lambda x: b(a(x)).sin(), x, use_reentrant=False),
     "second derivative": lambda a, b, x: b(torch.autograd.grad(a(x).square().sum(), x, create_graph=True)[0]),
     "two backwards": lambda a, b, x: b(y := a(x)) * torch.autograd.grad(y.sum(), x, retain_graph=True)[0],
+    "batched backward": lambda a, b, x: (
+        b(y := a(x))
+        * torch.autograd.grad(y, x, torch.ones(2, *y.shape), retain_graph=True, is_grads_batched=True)[0][1]
+    ),
+    "forward mode": tangent,
     "some rows": lambda a, b, x: b(x) + a(x[x[:, 0] >= x[:3, 0].min()]).mean(0),
 }
 
@@ -70,7 +83,7 @@ def test_second_derivatives_through_a_recurrent_layer(kind, compiling_is_free):
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
-            self.rnn = kind(8, 8, 2)
+            self.rnn = kind(8, 8)
 
         def forward(self, x):
             return self.rnn(x.view(2, -1, 8))[0].flatten(0, 1)
@@ -83,6 +96,40 @@ def test_second_derivatives_through_a_recurrent_layer(kind, compiling_is_free):
 @pytest.mark.inductor
 def test_sizes_that_vary_as_native_code():
     assert against_plain(Blocks(JOINS["some rows"]), DATA, 8, epochs=4, compile=True).plan.compiled
+
+
+class Takes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = block()
+
+    def forward(self, x, other=None, time=1.0, shows=False):
+        hidden = self.layers(x) * time + (x.sin() if other is x else 0)
+        return (hidden, hidden.tanh()) if shows else hidden
+
+
+def doubled_on_the_way(a, b, x):
+    hidden, y = a(x, shows=True)
+    hidden.register_hook(lambda grad: 2 * grad)
+    return b(y)
+
+
+ARGUMENTS = {
+    "floats": lambda a, b, x: b(a(a(x, time=0.3), time=0.9)),
+    "one tensor twice": lambda a, b, x: b(a(x, x), x),
+    "a hook between two outputs": doubled_on_the_way,
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments_and_results_keep_their_meaning(name):
+    against_plain(Blocks(ARGUMENTS[name], Takes), DATA, 8, compile="traced")
+
+
+def test_pieces_that_take_turns():
+    model = Blocks(lambda a, b, x: (a, b)[int(x.sum() * 100) % 2](x))
+    model.blocks[2] = nn.Identity()
+    assert "Graphs run" in against_plain(model, DATA, 8, epochs=4, compile="traced").plan.reason
 
 
 def test_modules_of_one_kind_share_their_programs(builds):
@@ -126,6 +173,7 @@ class TwoHeads(nn.Module):
 @tiers
 def test_an_unused_output_gives_its_weights_no_gradient(tier):
     model = Blocks(lambda a, b, x: b(a(x)["used"])["used"] + a(x)["given"], TwoHeads)
+    model.blocks[2] = block()
     idle = copy.deepcopy(model.blocks[0].idle.state_dict())
     against_plain(model, DATA, 8, lambda m: sgd(m, weight_decay=0.5), compile=tier)
     torch.testing.assert_close(model.blocks[0].idle.state_dict(), idle, rtol=0, atol=0)

@@ -48,7 +48,9 @@ class Burst:
         if self.depends_on is None or source.cuts is not self.cuts or request.needs != self.captured.request.needs:
             return False
         self.graphs.refuse_what_guards_miss()
-        return self._dependencies(self.graphs.match(self.captured.match.batch)) == self.depends_on
+        return (
+            self._dependencies(self.graphs.match(self.captured.match.batch, self.captured.varying)) == self.depends_on
+        )
 
     def go_to(self, position: int) -> None:
         self.cursor.fill_(position * self.rows)

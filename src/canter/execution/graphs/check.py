@@ -25,6 +25,7 @@ _FINEST = 1e-5  # the least relative noise: about the rounding of a long sum in 
 # Each size of noise is tried with both signs, so that whatever is near a kink crosses it.
 _NOISES = (1, -1, 2, -2, 3, -3, 3, -3, 3, -3)
 _MARGIN = 3
+_PERIOD = 65_537  # after which the noise on a large tensor repeats. A prime, so no row gets another's
 _TF32 = 2**-10  # the rounding that a GPU's fp32 convolutions have by default
 FIRST_WAIT, GROWTH = 16, 4  # a graph is checked in its first step, and 16, 64, 256, ... steps after that
 
@@ -34,15 +35,15 @@ class Schedule:
     """When each graph is due for a check."""
 
     steps: dict[str, list[int]]  # by graph, the steps of its first check and of its next
-    now: Callable[[], int]  # the step that is about to run
+    now: int  # the step that is about to run
 
     def steps_until_due(self, call: Call) -> int:
         _, next_check = self.steps.get(call.trace.digest, (0, 0))
-        return next_check - self.now()
+        return next_check - self.now
 
     def note(self, call: Call) -> None:
         """It has passed."""
-        now = self.now()
+        now = self.now
         first, _ = self.steps.get(call.trace.digest, (now, now))
         self.steps[call.trace.digest] = [first, now + max(FIRST_WAIT, (GROWTH - 1) * (now - first))]
 
@@ -61,7 +62,9 @@ class Noise:
     def _draws(self, tensors: list[Tensor]) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(self.seed)
         for tensor in tensors:
-            yield torch.empty(tensor.shape, device="cpu").uniform_(-1.7, 1.7, generator=generator).to(tensor.device)
+            count = tensor.numel()
+            draws = torch.empty(min(count, _PERIOD), device="cpu").uniform_(-1.7, 1.7, generator=generator)
+            yield draws.to(tensor.device).repeat(-(-count // _PERIOD))[:count].view(tensor.shape)
 
     @contextmanager
     def on_weights(self, weights: list[Tensor]) -> Iterator[None]:
@@ -86,7 +89,10 @@ class Noise:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach() if tensor.is_complex() else tensor.detach().double()))
+    tensor = tensor.detach()
+    if tensor.dtype == torch.float32 and 1e-10 < (quick := float(torch.linalg.vector_norm(tensor))) < 1e15:
+        return quick  # no square that matters has left the range of 32 bits
+    return float(torch.linalg.vector_norm(tensor if tensor.is_complex() else tensor.double()))
 
 
 def _typical(tensor: Tensor) -> float:
@@ -97,6 +103,8 @@ def _distance(one: Tensor, other: Tensor) -> float:
     """Infinite where shapes differ, or where the two are not finite in the same way."""
     if one.shape != other.shape:
         return math.inf
+    if one.dtype == other.dtype and one.device == other.device and torch.equal(one, other):
+        return 0.0
     wide = torch.promote_types(one.dtype, torch.float32)
     one, other = one.detach().to(wide), other.detach().to(one.device, wide)
     if math.isfinite(distance := _norm(one - other)):

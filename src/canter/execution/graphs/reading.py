@@ -40,6 +40,8 @@ class Pass(Protocol):
     is_watched: bool
     nothing_intervenes: bool  # no code of the user's runs between batches, so guards that have held still do
 
+    def schedule(self) -> tuple[dict[str, list[int]], int]: ...
+
 
 def _forward(batch: Any, loss_fn: LossFn, config: StepConfig) -> Any:
     with config.autocast():
@@ -69,8 +71,7 @@ class ReadingGraphs:
         self.eager, self.phase, self.config, self.plan = eager, eager.phase, eager.config, plan
         self.shared = shared.of(self.phase.loss_fn.model)
         self.programs = Programs(self.shared.programs, self.config.device, announce=lambda: None)
-        self.floats, self.batches = Numbers(self.config.device), 0
-        self.schedule = Schedule({}, lambda: self.batches)
+        self.floats = Numbers(self.config.device)
         self.start()
 
     def start(self) -> None:
@@ -78,10 +79,9 @@ class ReadingGraphs:
 
     def checked_call(self, now: Pass, micro_batch: MicroBatch, sums: MetricSums | None) -> Call | None:
         """Raises if there can be no graph. None if just this batch should run eagerly."""
-        self.batches += 1
-        fresh = nested.tensors(micro_batch.batch)
+        fresh, schedule = nested.tensors(micro_batch.batch), Schedule(*now.schedule())
         sizes = [(tensor.shape, tensor.stride()) for tensor in fresh]
-        if self.latest and self.latest[0] == sizes and self.schedule.steps_until_due(call := self.latest[1]) > 0:
+        if self.latest and self.latest[0] == sizes and schedule.steps_until_due(call := self.latest[1]) > 0:
             return Call(call.program, partial(call.binding.run, *fresh), call.binding, fresh)
 
         loss_fn, batch = self.phase.loss_fn, plain_batch(micro_batch.batch)
@@ -94,11 +94,11 @@ class ReadingGraphs:
         for tensor, dims in zip(nested.tensors(batch), varying):
             dynamo.mark_sizes(tensor, dims)
         if sums is None:
-            match = self.shared.capture(_forward)(batch, loss_fn, self.config)
+            match = self.shared.capture(_forward, "", varying)(batch, loss_fn, self.config)
             refuse_hidden_tensors(match.returned, "the model's output")
         else:
             context = micro_batch.told_rows, loss_fn, self.phase.name, self.config, sums, False
-            match = self.shared.capture(forward_and_measure, f"reading {self.phase.name}")(batch, *context)
+            match = self.shared.capture(forward_and_measure, f"reading {self.phase.name}", varying)(batch, *context)
 
         kept = {"held": match.held, "floats": self.floats.set(match.floats), "sums": slots(sums, match) if sums else {}}
         trace = partial(_trace, match, self.phase.name if sums else None, now.is_watched)
@@ -111,10 +111,10 @@ class ReadingGraphs:
         )
         if found is None:
             return None
-        if self.schedule.steps_until_due(found) <= 0:
+        if schedule.steps_until_due(found) <= 0:
             if not self._agrees(found, match, micro_batch, sums):
                 return None
-            self.schedule.note(found)
+            schedule.note(found)
         if now.nothing_intervenes and all(tensor.is_contiguous() for tensor in fresh):
             self.latest = sizes, found
         return found

@@ -26,10 +26,12 @@ class Shared:
         self.captures: dict[Hashable, Capture] = {}
         self.programs: dict[Hashable, Program] = {}
 
-    def capture(self, fn: Callable[..., Any], name: str = "") -> Capture:
-        if (fn, name) not in self.captures:
-            self.captures[fn, name] = Capture(fn)
-        return self.captures[fn, name]
+    def capture(self, fn: Callable[..., Any], name: str, varying: list[list[int]]) -> Capture:
+        """Each set of sizes that vary has its own, since a graph for any size would also answer for a single one."""
+        key = fn, name, tuple(map(tuple, varying))
+        if key not in self.captures:
+            self.captures[key] = Capture(fn)
+        return self.captures[key]
 
     @property
     def is_full(self) -> bool:

@@ -114,7 +114,7 @@ class StepGraphs:
 
     def checks(self) -> Schedule:
         """It is saved with the run."""
-        return Schedule(self.plan.memory_of(self.phase.name).setdefault("checks", {}), lambda: self.progress.step + 1)
+        return Schedule(self.plan.memory_of(self.phase.name).setdefault("checks", {}), self.progress.step + 1)
 
     def capture(self, micro_batch: MicroBatch, request: StepRequest) -> CapturedStep | None:
         """The graph of model and loss that holds for this batch."""
@@ -140,7 +140,7 @@ class StepGraphs:
             dynamo.mark_sizes(tensor, dims)
         if not self.programs.bindings:
             self.announce()
-        match = self.match(probe, micro_batch.told_rows)
+        match = self.match(probe, varying, micro_batch.told_rows)
         held = match.held
         self.eager.optimizer.stale.verify(self.phase.optimizer, used=held)
         refuse_computed(held)
@@ -149,9 +149,9 @@ class StepGraphs:
         statistics = [at for at, tensor in enumerate(held) if id(tensor) in self.statistics]
         return CapturedStep(self.phase.name, match, self.config, request, batch, varying, trained, statistics)
 
-    def match(self, batch: Any, told_rows: int | None = None) -> Match:
+    def match(self, batch: Any, varying: list[list[int]], told_rows: int | None = None) -> Match:
         context = self.phase.loss_fn, self.phase.name, self.config, self.eager.model.sums
-        return self.shared.capture(forward_and_measure, self.phase.name)(batch, told_rows, *context, True)
+        return self.shared.capture(forward_and_measure, self.phase.name, varying)(batch, told_rows, *context, True)
 
     def refuse_what_guards_miss(self) -> None:
         """Raise on what would make a graph wrong without tripping one of Dynamo's guards."""

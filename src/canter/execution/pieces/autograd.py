@@ -12,7 +12,7 @@ from canter.execution.graphs.capture import Match
 from canter.execution.graphs.programs import Call
 from canter.execution.pieces.halves import Halves, gradients
 from canter.kernels.draws import Draws
-from canter.private import operators
+from canter.private import operators, tracing
 
 
 class IndexStrayed(Exception):
@@ -27,7 +27,7 @@ class PieceCall:
     match: Match
     inputs: list[Tensor]  # the tensors among its arguments, and then those that it holds
     autocast: Callable[[], Any]
-    on_second_derivative: Callable[[], None]
+    leave: Callable[[], None]  # it is used in a way that its programs cannot serve
 
     @property
     def halves(self) -> Halves:
@@ -78,11 +78,13 @@ class _Piece(torch.autograd.Function):
         depends_on, device = piece.halves.outline.depends_on, piece.inputs[0].device
         # What only an unused output depends on gets no gradient, and an optimizer tells that from one of zeros.
         reached = set().union(*(inputs for inputs, grad in zip(depends_on, incoming) if grad is not None))
-        if torch.is_grad_enabled():  # with `create_graph=True`
-            piece.on_second_derivative()
-            copies, outputs = piece.plainly(Draws.of(ctx.draws))
+        create_graph = torch.is_grad_enabled()
+        if create_graph or any(map(tracing.is_batched, nested.tensors(incoming))):
+            piece.leave()
+            with torch.enable_grad():
+                copies, outputs = piece.plainly(Draws.of(ctx.draws))
             roots = [output for output, grad in zip(outputs, incoming) if grad is not None]
-            return None, *gradients(roots, nested.tensors(incoming), copies, reached, create_graph=True)
+            return None, *gradients(roots, nested.tensors(incoming), copies, reached, create_graph=create_graph)
         given = [
             torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
             for grad, (shape, dtype), inputs in zip(incoming, ctx.kinds, depends_on)

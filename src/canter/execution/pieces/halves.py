@@ -53,7 +53,8 @@ def trace(
     rewrites, writes = Rewrites(inputs[0].device, changes_layouts), list(map(write_count, fresh))
     with torch.enable_grad(), rewriting(rewrites):
         with autocast(), rewrites.functions:
-            returned = match.run(nested.leaves(arguments), held, kept["floats"].unbind(), match.constants)
+            floats = kept["floats"].clone().unbind()  # the next call may bring others, before this one's backward
+            returned = match.run(nested.leaves(arguments), held, floats, match.constants)
         if writes != list(map(write_count, fresh)):
             raise CompileError("it writes to its argument")
         distinct = list({id(t): t for t in [*inputs, *nested.tensors(returned)]}.values())
@@ -62,12 +63,21 @@ def trace(
         memories = [tracing.memory(tensor) for tensor in made]
         if len(set(memories) - set(map(tracing.memory, inputs))) < len(made):
             raise CompileError("it returns a view of another tensor")
+        histories = list(map(_history, made))
+        pairs = [
+            (one, history)
+            for one in made
+            for other, history in zip(made, histories)
+            if one.grad_fn is not other.grad_fn
+        ]
+        if any(one.grad_fn in history for one, history in pairs):
+            raise CompileError("it returns a tensor and another made from it, and code may differentiate between them")
         laid_out = nested.tensors(as_plain_would_lie(match, returned))
         outputs = [laid_out[sources.index(at)] for at in range(len(inputs), len(distinct))]
         strayed = rewrites.bounds.poison(kept["floats"].new_zeros(())) if rewrites.bounds.strays else None
         detached = [output.detach() for output in outputs]
 
-        outline = Outline(sources, [_inputs_reached(output, inputs) for output in outputs])
+        outline = Outline(sources, [_inputs_reached(history, inputs) for history in histories])
         incoming = [torch.ops.canter.incoming(root) for root in outline.roots(detached)]
         grads = gradients(outline.roots(outputs), incoming, inputs, set().union(*outline.depends_on))
     refuse_sparse(grads)
@@ -89,13 +99,18 @@ def gradients(
     return list(map(dict(zip(places, found)).get, range(len(inputs))))
 
 
-def _inputs_reached(output: Tensor, inputs: list[Tensor]) -> set[int]:
-    waiting, seen = [output.grad_fn], set()
+def _history(tensor: Tensor) -> set[Any]:
+    """The nodes of autograd's graph that lead to it."""
+    waiting, seen = [tensor.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [before for before, _ in node.next_functions]
-    leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return seen
+
+
+def _inputs_reached(history: set[Any], inputs: list[Tensor]) -> set[int]:
+    leaves = {id(node.variable) for node in history if hasattr(node, "variable")}
     return {at for at, tensor in enumerate(inputs) if id(tensor) in leaves}
 
 

@@ -18,18 +18,19 @@ from canter.core import nested
 from canter.core.errors import CompileError
 from canter.core.tensors import copy_buffers, has_lazy_layers
 from canter.execution import shapes
-from canter.execution.fallback import Fallback, diagnose, log
+from canter.execution.fallback import Fallback, diagnose
 from canter.execution.graphs.capture import refuse_computed, refuse_hidden_tensors
 from canter.execution.graphs.programs import Job
 from canter.execution.graphs.step_graphs import StepGraphs, tier_of
 from canter.execution.graphs.update import Numbers
 from canter.execution.pieces import dry_run, halves
 from canter.execution.pieces.autograd import IndexStrayed, PieceCall
+from canter.execution.pieces.coverage import Coverage
 from canter.private import dynamo, tracing
 from canter.private.eager import plain_name
 from canter.step import MicroBatchOutput
 
-_ENOUGH = 0.5  # of the parameters must be in pieces, or the step counts as one that cannot be compiled
+_BEYOND_PIECES = "its gradient is differentiated again, or taken for a batch of gradients"
 
 
 def _call_module(arguments: tuple[Any, dict[str, Any]], module: nn.Module) -> Any:
@@ -40,7 +41,8 @@ def _is_worth_a_graph(module: nn.Module) -> bool:
     """One of torch's own layers is mostly one kernel already."""
     has_weights = next(module.parameters(), None) is not None
     is_a_layer = next(module.children(), None) is None and type(module).__module__.startswith("torch.")
-    return has_weights and not is_a_layer and not isinstance(module, torch.jit.ScriptModule)
+    is_a_container = type(module).forward is nn.Module.forward
+    return has_weights and not (is_a_layer or is_a_container) and not isinstance(module, torch.jit.ScriptModule)
 
 
 class _Interceptor:
@@ -61,12 +63,13 @@ class Pieces:
         self.floats: dict[str, Numbers] = {}
         self.is_inside = False  # of a module that runs plainly as a whole
         self.afterwards: list[Callable[[], Any]] = []  # changes to the plan, for when the step is over
-        self.hopeful: dict[str, nn.Module] = {}  # the modules that have not been refused
-        self.met: dict[str, nn.Module] = {}  # the modules that have been pieces in this step
+        self.coverage = Coverage(self.model, fallback, lambda: self.memory)
 
     @property
     def memory(self) -> dict[str, Any]:
-        return self.plan.memory_of(self.graphs.phase.name).setdefault("pieces", {"left": [], "modules": {}})
+        return self.plan.memory_of(self.graphs.phase.name).setdefault(
+            "pieces", {"left": [], "modules": {}, "met": [], "steps": 0}
+        )
 
     def forward_and_backward(self, *arguments: Any) -> MicroBatchOutput:
         """As `step.forward_and_backward`."""
@@ -74,65 +77,43 @@ class Pieces:
             return step.forward_and_backward(*arguments)
         if not self.interceptors:
             named = self.model.named_modules() if not (self.config.sharded or torch.is_anomaly_enabled()) else ()
-            self.hopeful = {plain_name(name): module for name, module in named if _is_worth_a_graph(module)}
-            self.interceptors = [(each, _Interceptor(each, partial(self._meet, n))) for n, each in self.hopeful.items()]
-        is_first = "share" not in self.memory
-        put_back = copy_buffers(self.model.buffers() if is_first else ())
-        self.met, self.afterwards = {}, []
+            candidates = {plain_name(name): module for name, module in named if _is_worth_a_graph(module)}
+            self.interceptors = [(each, _Interceptor(each, partial(self._meet, n))) for n, each in candidates.items()]
+            self.coverage.start(candidates)
+        put_back = copy_buffers(self.model.buffers() if self.coverage.is_open else ())
+        self.afterwards = []
         try:
-            self._raise_if_hopeless()
+            self.coverage.raise_if_hopeless()
             with dynamo.intercepted(self.interceptors):
                 output = step.forward_and_backward(*arguments)
             for change in self.afterwards:
                 change()
-            if is_first and self.plan.tier != "eager":
-                self._judge()
+            self.coverage.after_step()
         except CompileError:
             put_back()
             raise
         return output
 
-    def _share(self, modules: dict[str, nn.Module]) -> float:
-        """Of the model's parameters."""
-        held = {id(p) for module in modules.values() for p in module.parameters()}
-        return len(held) / max(1, len(list(self.model.parameters())))
-
-    def _raise_if_hopeless(self) -> None:
-        """If the error is certain, it comes before any more of the user's code has run."""
-        if self.fallback.is_strict and "share" not in self.memory and self._share(self.hopeful) < _ENOUGH:
-            self.fallback.do_without_pieces()
-
-    def _judge(self) -> None:
-        """Go on in pieces only if they hold most of the model."""
-        share = self._share(self.met)
-        if share < _ENOUGH:
-            self.fallback.do_without_pieces()
-            return
-        self.memory["share"] = share
-        names = [repr(name) if name else "the model" for name in self.met]
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        self.plan.add_remark(f"Graphs run {listed}, with {share:.0%} of the parameters, and the rest is eager.")
-
     def _meet(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_inside or name in self.memory["left"] or tracing.is_mapped():
+        if self.is_inside or name in self.memory["left"] or tracing.is_mapped() or tracing.has_dual_numbers():
             return dynamo.plain_call(module, args, kwargs)
         if module.training and not torch.is_grad_enabled():
             # Such a call is often made again with gradients, from the same random state, and must then draw the same.
-            self._leave_whole(name, module)
+            self._leave_whole(name, module, "it is called without gradients, in training mode")
             return dynamo.plain_call(module, args, kwargs)
         try:
             with self.graphs.timed():
                 piece = self._checked(name, module, (args, kwargs))
         except Exception as error:
-            if diagnose(error).blame == "model":
+            cause, blame = diagnose(error)
+            if blame == "model":
                 self.afterwards.append(partial(self._leave, name))
-                log.debug("The module %r cannot be one graph: %s.", name, diagnose(error).cause)
-                self.hopeful.pop(name, None)
-                self._raise_if_hopeless()
+                self.coverage.note_refusal(name, cause)
+                self.coverage.raise_if_hopeless()
                 return dynamo.plain_call(module, args, kwargs)
             self.afterwards.append(partial(self._go_lower, self.plan.tier, error))
             piece = None
-        self.met[name] = module
+        self.coverage.note_piece(name)
         try:
             return self._plainly(module, args, kwargs) if piece is None else piece.run()
         except IndexStrayed:
@@ -141,9 +122,9 @@ class Pieces:
     def _leave(self, *names: str) -> None:
         self.memory["left"] += [name for name in names if name not in self.memory["left"]]
 
-    def _leave_whole(self, name: str, module: nn.Module) -> None:
+    def _leave_whole(self, name: str, module: nn.Module, cause: str) -> None:
         self._leave(*(plain_name(each) for each, _ in module.named_modules(prefix=name)))
-        self.met.pop(name, None)
+        self.coverage.note_refusal(name, cause)
 
     def _go_lower(self, tier: str, error: Exception) -> None:
         if self.plan.tier == tier:  # no other piece has failed before this one
@@ -166,8 +147,9 @@ class Pieces:
         varying = self._varying(memory, given)
         if varying is None:
             return None
-        fresh = [_as_input(tensor, dims) for tensor, dims in zip(given, varying)]
-        match = self.graphs.shared.capture(_call_module, type(module).__qualname__)(
+        inputs = {id(tensor): _as_input(tensor, dims) for tensor, dims in zip(given, varying)}
+        fresh = [inputs[id(tensor)] for tensor in given]  # a module may ask whether two arguments are one
+        match = self.graphs.shared.capture(_call_module, type(module).__qualname__, varying)(
             nested.with_tensors(arguments, fresh), module
         )
         refuse_hidden_tensors(match.returned, "its result")
@@ -194,8 +176,8 @@ class Pieces:
             call = self.graphs.programs.call(job, tier_of(self.plan))
         if call is None:
             return None
-        leave = partial(self.afterwards.append, partial(self._leave_whole, name, module))
-        piece = PieceCall(call, match, [*given, *held], autocast, on_second_derivative=leave)
+        leave = partial(self.afterwards.append, partial(self._leave_whole, name, module, _BEYOND_PIECES))
+        piece = PieceCall(call, match, [*given, *held], autocast, leave)
         schedule = self.graphs.checks()
         if schedule.steps_until_due(call) <= 0:
             with self.graphs.progress.spending("check"):

@@ -128,7 +128,7 @@ JOBS = {
         bert, partial(torch.optim.AdamW, lr=5e-5), partial(word_pieces, 960), 16, 3,
         imports=("transformers.models.bert.modeling_bert",),
     ),
-    "long": Job(table_net, ADAMW, partial(table, 57_600), 32, 70),
+    "long": Job(table_net, ADAMW, partial(table, 57_600), 32, 50),
 }  # fmt: skip
 
 

@@ -10,11 +10,14 @@ from torch.optim import Optimizer
 from canter.core import nested
 from canter.core.tensors import local_part
 
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def unchanged(now: Tensor, before: Tensor) -> bool:
-    if now.shape != before.shape:
-        return False
-    return torch.equal(now, before) or bool(((now == before) | (now.isnan() & before.isnan())).all())
+    """Floats are compared by their bits, so that a NaN equals itself."""
+    if now.is_floating_point() and now.dtype == before.dtype:
+        now, before = (tensor.detach().view(_BITS[now.element_size()]) for tensor in (now, before))
+    return torch.equal(now, before)
 
 
 class Snapshot:

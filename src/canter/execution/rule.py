@@ -37,6 +37,7 @@ _BYTES, _FLOPS = 3.85e9, 65e9  # a second, on one thread
 # The seconds to build a graph, and those for each call in it. A process's first trace takes half a second more. That
 # is left out, since later trainers of the same model start at once, and the rule may not ask whether there are any.
 _START = {"eager": (0.0, 0.0), "traced": (0.35, 0.002), "native": (6.0, 0.075)}
+_CHECKS = 15  # eager steps that take as long as a graph's first few checks
 
 
 def _step(cost: Cost, tier: str, threads: int, whole: bool = True) -> float:
@@ -46,7 +47,8 @@ def _step(cost: Cost, tier: str, threads: int, whole: bool = True) -> float:
 
 def _start(cost: Cost, tier: str, sizes_vary: bool) -> float:
     fixed, each_call = _START[tier]
-    return fixed + cost.calls * each_call * (2 if sizes_vary else 1)
+    checks = _CHECKS * _step(cost, "eager", torch.get_num_threads()) if tier != "eager" else 0
+    return fixed + cost.calls * each_call * (2 if sizes_vary else 1) + checks
 
 
 def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: bool) -> Times:

@@ -21,6 +21,7 @@ import torch
 
 import canter
 from bench import job_list, loops, workloads
+from canter.execution.plan import TIERS
 
 SUITES = {
     "jobs": "jobs", "plans": "jobs", "steady": "steady", "seeds": "steady", "start": "fresh", "reading": "ways",
@@ -32,6 +33,7 @@ parser.add_argument("suites", nargs="*", default=["jobs"], metavar="SUITE")
 parser.add_argument("--workloads", nargs="+", default=list(workloads.MAIN), choices=workloads.WORKLOADS)
 parser.add_argument("--contenders", nargs="+", default=list(loops.CONTENDERS), choices=loops.CONTENDERS)
 parser.add_argument("--jobs", nargs="+", default=job_list.MAIN, choices=job_list.JOBS)
+parser.add_argument("--tiers", nargs="+", default=list(TIERS), choices=TIERS, help="for plans and reading")
 parser.add_argument("--only", nargs="+", metavar="NAME", help="the rewrites to time")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])

@@ -8,7 +8,6 @@ from bench.job_list import JOBS
 from bench.timing import heads, row
 
 PEERS = ("plain", "tuned", "keras", "lightning")
-TIERS = ("eager", "traced", "native")
 
 
 def _run(job, contender, **env):
@@ -51,12 +50,9 @@ def jobs(options):
 
 
 def plans(options):
-    heads("Seconds in each fixed tier, and at the default", "", *TIERS, "auto", "its tier", "÷ best fixed")
+    tiers = options.tiers
+    heads("Seconds in each fixed tier, and at the default", "", *tiers, "auto", "its tier", "÷ best fixed")
     for job in options.jobs:
-        fixed, ours = [_run(job, tier)["seconds"] for tier in TIERS], _run(job, "canter")
-        row(
-            job,
-            *(f"{each:.1f}" for each in (*fixed, ours["seconds"])),
-            ours["tier"],
-            f"{ours['seconds'] / min(fixed):.2f}",
-        )
+        fixed, ours = [_run(job, tier)["seconds"] for tier in tiers], _run(job, "canter")
+        cells = [f"{each:.1f}" for each in (*fixed, ours["seconds"])]
+        row(job, *cells, ours["tier"], f"{ours['seconds'] / min(fixed):.2f}")

@@ -64,8 +64,8 @@ def ways(options):
 
 
 def reading(options):
-    """The first call, which builds any graph, is not timed. At the default, the data is too little to repay most."""
-    tiers = {"default": "auto", "traced": "traced", "native": True}
+    """The first call, which builds any graph, is not timed."""
+    tiers = {tier: {"eager": False, "traced": "traced", "native": True}[tier] for tier in options.tiers}
     columns = [f"{call}, {tier}" for call in ("evaluate", "predict") for tier in tiers]
     heads("Speed as a multiple of a plain no_grad loop at the training batch size", "", *columns)
     medians = []

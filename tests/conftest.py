@@ -49,3 +49,4 @@ def builds(monkeypatch):
 def compiling_is_free(monkeypatch):
     """So "auto" compiles even a short run."""
     monkeypatch.setattr("canter.execution.rule._start", lambda *args: 0)
+    monkeypatch.setattr("canter.execution.rule._GUARDS", 0)

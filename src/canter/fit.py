@@ -20,7 +20,7 @@ from canter.core.tensors import has_lazy_layers
 from canter.data.source import Source
 from canter.display.base import Display
 from canter.execution.failures import Failures
-from canter.execution.planner import Length, Planner
+from canter.execution.planner import Course, Planner
 from canter.execution.reader import Validations
 from canter.execution.runner import Runner
 from canter.history import best
@@ -123,7 +123,8 @@ def _prepare(
     total = _total_steps(parts, arguments, source)
     endless = arguments.epochs is None and arguments.steps is None
     may_stop_early = any(isinstance(hook, EarlyStop) for hook in parts.hooks.all)
-    planner = Planner(state.plan, parts.phases, config, progress, Length(total, endless, may_stop_early), source)
+    course = Course(total, endless, may_stop_early, any(hook.every == 1 for hook in parts.hooks.per_step))
+    planner = Planner(state.plan, parts.phases, config, progress, course, source)
     names, counts_skips = [phase.name for phase in parts.phases], config.skips_nonfinite or config.scales_loss
     recorder = Recorder(state, parts.hooks, parts.optimizer_modes, names, counts_skips)
     new_validation = change.new_validation and val is not None

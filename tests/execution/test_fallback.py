@@ -40,7 +40,7 @@ def test_without_a_private_name_auto_trains_and_says_why(name, monkeypatch):
 def test_nor_does_a_name_that_is_read_on_import_stop_it():
     script = """
 import support, torch.utils._python_dispatch, canter.execution.rule
-canter.execution.rule._start = lambda *args: 0
+canter.execution.rule._start, canter.execution.rule._GUARDS = lambda *args: 0, 0
 import torch._dynamo
 del torch.utils._python_dispatch.TorchDispatchMode
 for compile in (False, "auto"):
@@ -112,3 +112,9 @@ def test_a_model_that_cannot_be_captured_is_named():
 
     reason = against_plain(mlp(Talks()), DATA, 8).plan.reason
     assert "test_fallback.py" in reason and "canter has" not in reason
+
+
+def test_a_batch_that_plain_pytorch_refuses_gives_its_error(compile):
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes") as raised:
+        trainer(compile=compile).fit(classes(width=5), steps=1, batch_size=8)
+    assert not isinstance(raised.value, canter.CompileError)

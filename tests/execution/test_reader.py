@@ -1,5 +1,7 @@
 """Validation, `evaluate` and `predict` through graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,6 +84,16 @@ def test_lengths_that_vary(tier, eager_batches):
     batches = [torch.randn(4, 2, 3 + at % 7) for at in range(40)]
     torch.testing.assert_close(trainer(model, compile=tier).predict(batches), torch.cat(list(map(model, batches))))
     assert len(eager_batches) < 10
+
+
+def test_in_inference_mode_and_in_threads():
+    def predict(seed):
+        with torch.inference_mode(seed == 0):
+            return trainer(models[seed], compile="traced").predict(DATA[0], 4)
+
+    models = [mlp(seed=seed) for seed in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(predict, range(4))), [model(DATA[0]) for model in models])
 
 
 def test_outputs_lie_as_the_model_lays_them():

@@ -4,7 +4,7 @@ from support import python
 
 SCRIPT = """
 import support, canter.execution.rule
-canter.execution.rule._start = lambda *args: 0
+canter.execution.rule._start, canter.execution.rule._GUARDS = lambda *args: 0, 0
 fitted = support.against_plain(support.mlp(), support.classes(), 8)
 print(fitted.plan.compiled, fitted.plan.reason, [p.tolist() for p in fitted.model.parameters()])
 """

@@ -23,9 +23,8 @@ class Ahead:
             child = os.fork()
         if not child:
             _work(build, child_waits, child_lives)
-        os.close(child_waits)
         os.close(child_lives)
-        self.stop = weakref.finalize(self, _stop, os.getpid(), child, parent_lives, self.parent_waits)
+        self.stop = weakref.finalize(self, _stop, os.getpid(), child, parent_lives, child_waits, self.parent_waits)
 
     def wait(self) -> None:
         if self.stop.alive:
@@ -35,19 +34,19 @@ class Ahead:
         self.stop()
 
 
-def _stop(parent: int, child: int, *pipes: int) -> None:
+def _stop(parent: int, child: int, parent_lives: int, *other_pipes: int) -> None:
     if os.getpid() == parent:  # a loader's workers inherit this object
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(child, signal.SIGTERM)
+        os.write(parent_lives, b"!")
+        with suppress(ChildProcessError):
             os.waitpid(child, 0)
-        for pipe in pipes:
+        for pipe in (parent_lives, *other_pipes):
             os.close(pipe)
 
 
 def _work(build: Callable[[], object], child_waits: int, child_lives: int) -> None:
     """Never returns. The child holds none of the parent's files, such as the lock of a run folder."""
 
-    def leave(*_: object) -> None:
+    def leave() -> None:
         os.killpg(0, signal.SIGKILL)  # with any C++ compiler that is running
 
     def build_and_leave() -> None:
@@ -58,14 +57,13 @@ def _work(build: Callable[[], object], child_waits: int, child_lives: int) -> No
 
     try:
         os.setpgrp()
-        signal.signal(signal.SIGTERM, leave)
         os.nice(19)
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
             if descriptor not in (child_waits, child_lives):
                 os.dup2(nothing, descriptor)
         threading.Thread(target=build_and_leave).start()  # OpenMP would hang in the thread that forked
-        os.read(child_waits, 1)
+        os.read(child_waits, 1)  # until the parent says stop, or is gone
         leave()
     finally:
         os.kill(os.getpid(), signal.SIGKILL)  # none of the parent's code may run on, not even its exit handlers

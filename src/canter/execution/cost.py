@@ -20,9 +20,10 @@ class Cost:
     calls: int  # of torch's operations
     bytes: int  # read and written by all but products and library layers, which no tier speeds up much
     flops: int  # in those
+    rewritten: bool = False  # it has convolutions or dropout, which run faster even on torch's own kernels
 
 
-def of_step(loss: Tensor, recurrent: bool) -> Cost:
+def of_step(loss: Tensor, model: nn.Module) -> Cost:
     """Of one forward and backward, from autograd's graph."""
     waiting, seen, moved, products, parameters = [loss.grad_fn], {loss.grad_fn}, 0, 0, 0
     while waiting:
@@ -38,9 +39,12 @@ def of_step(loss: Tensor, recurrent: bool) -> Cost:
         products += _multiplications(node, name)
         waiting += fresh
         seen |= fresh
-    calls = 4 * len(seen)
-    # The calls in torch's loop over time are not traced one by one.
-    return Cost(min(calls, _MOST_CALLS * parameters) if recurrent else calls, moved, 6 * products)
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        # Most of that is in the loop over time, which native code runs no faster than a listing.
+        return Cost(min(4 * len(seen), _MOST_CALLS * parameters), moved // 4, 6 * products, rewritten=True)
+    drops = any(isinstance(module, nn.Dropout) and module.training and module.p > 0 for module in model.modules())
+    convolves = any("Convolution" in node.name() for node in seen if node is not None)
+    return Cost(4 * len(seen), moved, 6 * products, rewritten=drops or convolves)
 
 
 def _multiplications(node: Any, name: str) -> int:
@@ -65,4 +69,4 @@ def of_reading(model: nn.Module, micro_batch: MicroBatch) -> Cost:
     widening = sum(16 if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) else 0 for layer in layers)
     inputs = sum(tensor.numel() for tensor in nested.tensors(micro_batch.batch))
     weights = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
-    return Cost(10 + 2 * len(layers), 8 * inputs * (1 + 4 * widening), 2 * micro_batch.rows * weights)
+    return Cost(25 + 2 * len(layers), 8 * inputs * (1 + 4 * widening), 2 * micro_batch.rows * weights, widening > 0)

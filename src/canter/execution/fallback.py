@@ -46,12 +46,13 @@ class Fallback:
         except Exception as error:
             self.show_status("")
             cause, blame = diagnose(error)
+            is_known_limit = any(isinstance(link, CompileError) for link in _chain(error))
+            if rehearse is not None and (self.is_strict or blame == "canter") and not is_known_limit:
+                raise_the_plain_error(rehearse)
             if blame == "model":
                 self._go_to_pieces(cause, error)
-                return
-            if rehearse is not None and blame != "check" and (self.is_strict or blame == "canter"):
-                raise_the_plain_error(rehearse)
-            self.go_lower(error)
+            else:
+                self.go_lower(error)
 
     def _go_to_pieces(self, cause: str, error: Exception) -> None:
         self.plan.refuse_one_graph(cause)

@@ -57,11 +57,14 @@ class Plan:
         return "cost" in self.memory.get(phase, ())
 
     def note_cost(self, phase: str, cost: Cost) -> None:
-        self.memory_of(phase)["cost"] = {"calls": cost.calls, "bytes": cost.bytes, "flops": cost.flops}
+        noted = {"calls": cost.calls, "bytes": cost.bytes, "flops": cost.flops, "rewritten": cost.rewritten}
+        self.memory_of(phase)["cost"] = noted
 
     def costs(self) -> dict[str, Cost]:
         noted = {phase: memory["cost"] for phase, memory in self.memory.items() if "cost" in memory}
-        return {phase: Cost(cost["calls"], cost["bytes"], cost["flops"]) for phase, cost in noted.items()}
+        return {
+            phase: Cost(cost["calls"], cost["bytes"], cost["flops"], cost["rewritten"]) for phase, cost in noted.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {

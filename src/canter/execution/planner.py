@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from canter.backends import ahead
 from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.progress import Progress
+from canter.data.rows import Arrays
 from canter.data.source import Source
 from canter.execution import cost, rule, shapes
 from canter.execution.executor import BoundPhase
@@ -21,12 +22,13 @@ from canter.step import StepConfig
 _ENDLESS = 10**12  # steps
 
 
-class Length(NamedTuple):
+class Course(NamedTuple):
     """Of a run."""
 
     steps: int | None  # None if it is endless, or if its data has no known length
     endless: bool
     may_stop_early: bool
+    hooks_each_step: bool
 
 
 class Planner:
@@ -36,12 +38,12 @@ class Planner:
         phases: list[BoundPhase],
         config: StepConfig,
         progress: Progress,
-        length: Length,
+        course: Course,
         source: Source,
     ) -> None:
-        self.plan, self.phases, self.config, self.progress, self.length = plan, phases, config, progress, length
+        self.plan, self.phases, self.config, self.progress, self.course = plan, phases, config, progress, course
         self.batches_to_see = shapes.batches_to_see(source)
-        self.has_judged: str | None = None  # in this fit, given this refusal of one graph
+        self.in_bursts = isinstance(source, Arrays) and source.transform is None and not course.hooks_each_step
 
     def start(self, mode: bool | str, new_data: bool) -> None:
         """Before a fit's first step. `mode` is the trainer's `compile` argument."""
@@ -67,9 +69,8 @@ class Planner:
         """A phase's first eager forward shows what its step is made of."""
         if self.plan.settled or self.plan.has_cost(phase):
             return
-        recurrent = any(isinstance(module, nn.RNNBase) for module in self.phases[0].loss_fn.model.modules())
         try:
-            self.plan.note_cost(phase, cost.of_step(loss, recurrent))
+            self.plan.note_cost(phase, cost.of_step(loss, self.phases[0].loss_fn.model))
         except AttributeError as error:
             self.plan.choose("eager", f"Eager, because torch's private interface has changed ({error}).")
 
@@ -91,13 +92,13 @@ class Planner:
         if plan.native_from is not None and step >= plan.native_from:
             reason = f"Compiled since step {step + 1:,}, because the run repays it. Traced steps ran meanwhile."
             plan.choose("native", reason + self._remark())
-        if plan.settled or self.has_judged == plan.refusal:
+        if plan.settled:
             return
-        if not plan.costs() or self._batches_seen() < self.batches_to_see:
+        has_seen_enough = self._batches_seen() >= self.batches_to_see
+        if not (has_seen_enough and any(map(plan.has_cost, plan.memory))):
             plan.choose("eager", "The first steps run eagerly, to see what a step is made of.", settled=False)
-        elif self.length.steps is not None or self.length.endless:
-            self._judge(self.length.steps)
-            self.has_judged = plan.refusal
+        elif self.course.steps is not None or self.course.endless:
+            self._judge(self.course.steps)
         elif step.bit_count() == 1:  # a stream of unknown length is taken to go on for as long again as it has so far
             self._judge(step)
 
@@ -106,15 +107,20 @@ class Planner:
 
     def _judge(self, steps: int | None) -> None:
         """Take the way that ends `steps` (None: steps without end) soonest."""
-        plan, costs = self.plan, self.plan.costs()
+        plan, memory = self.plan, self.plan.memory_of(self.phases[0].name)
+        if memory.get("judged") == [steps, plan.refusal]:  # a resumed run knows more by now, and might judge otherwise
+            return
+        memory["judged"], costs = [steps, plan.refusal], plan.costs()
         sizes_vary = any(any(plan.memory_of(phase).get("varying", ())) for phase in costs)
-        times = rule.of_training(list(costs.values()), self.config.accumulate, sizes_vary, whole=not plan.refusal)
+        times = rule.of_training(
+            list(costs.values()), self.config.accumulate, sizes_vary, not plan.refusal, self.in_bursts
+        )
         highest = min(plan.highest, "native" if has_compiler() else "traced", key=TIERS.index)
         tier = max(plan.tier, rule.best_tier(times, steps or _ENDLESS, highest), key=TIERS.index)
         run = "a run without a set end" if steps is None else f"a run of {steps:,} steps"
 
         has_a_core_to_spare = ahead.IS_POSSIBLE and torch.get_num_threads() > 1 and self.config.world.size == 1
-        before = rule.traced_steps_before_native(times, steps or _ENDLESS, self.length.may_stop_early)
+        before = rule.traced_steps_before_native(times, steps or _ENDLESS, self.course.may_stop_early)
         if before and highest == "native" and has_a_core_to_spare:
             last = self.progress.step + before
             reason = f"Traced while the compiler works, up to step {last:,}, because {run} repays compiling."

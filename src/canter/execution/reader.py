@@ -64,6 +64,7 @@ class Reader:
             self.earlier_batches = self.validations.so_far() * (source.length or _FEW_BATCHES)
         self.memory: dict[str, Any] = {}
         self.is_watched = is_watched
+        self.compiler_works = self.validations is not None and self.plan.native_from is not None
         if self.graphs is not None:
             self.graphs.start()
         self.nothing_intervenes = not (source.may_draw or is_watched)
@@ -102,7 +103,7 @@ class Reader:
             if self.graphs is None:
                 from canter.execution.graphs.reading import ReadingGraphs
 
-                self.graphs = ReadingGraphs(self.eager, self.plan)
+                self.graphs = ReadingGraphs(self.eager)
             call = self.graphs.checked_call(self, micro_batch, sums)
         except Exception as error:
             self._give_up(error, micro_batch, sums)

@@ -32,6 +32,7 @@ class Times:
 
 # By tier: the seconds of each step and of each call in it, and the share of the traffic to memory that is left.
 _WHOLE = {"eager": (150e-6, 9e-6, 1.0), "traced": (20e-6, 3.8e-6, 0.58), "native": (0.0, 1.3e-6, 0.35)}
+_GUARDS = 300e-6  # in each step of a graph, unless steps run back to back
 _PIECES = _WHOLE | {"traced": (600e-6, 7e-6, 0.7), "native": (600e-6, 5e-6, 0.5)}
 _BYTES, _FLOPS = 3.85e9, 65e9  # a second, on one thread
 # The seconds to build a graph, and those for each call in it. A process's first trace takes half a second more. That
@@ -42,6 +43,8 @@ _CHECKS = 15  # eager steps that take as long as a graph's first few checks
 
 def _step(cost: Cost, tier: str, threads: int, whole: bool = True) -> float:
     fixed, each_call, traffic = (_WHOLE if whole else _PIECES)[tier]
+    if tier == "traced" and not cost.rewritten:  # the listing makes the same passes over memory as eager code
+        traffic = 1.0
     return fixed + cost.calls * each_call + (traffic * cost.bytes / _BYTES + cost.flops / _FLOPS) / threads
 
 
@@ -51,13 +54,17 @@ def _start(cost: Cost, tier: str, sizes_vary: bool) -> float:
     return fixed + cost.calls * each_call * (2 if sizes_vary else 1) + checks
 
 
-def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: bool) -> Times:
+def of_training(costs: list[Cost], accumulate: int, sizes_vary: bool, whole: bool, in_bursts: bool) -> Times:
     """There is a cost for each phase. Unless the step is `whole`, it runs in pieces."""
     threads = torch.get_num_threads()
-    step = {tier: accumulate * sum(_step(cost, tier, threads, whole) for cost in costs) for tier in TIERS}
+    guards = 0 if in_bursts and accumulate == len(costs) == 1 else _GUARDS
+
+    def seconds(tier: str, threads: int) -> float:
+        return accumulate * sum(_step(cost, tier, threads, whole) + guards * (tier != "eager") for cost in costs)
+
+    step = {tier: seconds(tier, threads) for tier in TIERS}
     start = {tier: sum(_start(cost, tier, sizes_vary) for cost in costs) for tier in TIERS}
-    beside = accumulate * sum(_step(cost, "traced", max(1, threads - 1), whole) for cost in costs)
-    return Times(step, start, beside, load=1 + 2.5 * start["traced"])
+    return Times(step, start, seconds("traced", max(1, threads - 1)), load=1 + 2.5 * start["traced"])
 
 
 def of_reading(cost: Cost, sizes_vary: bool) -> Times:

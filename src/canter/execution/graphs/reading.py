@@ -21,7 +21,6 @@ from canter.execution.graphs.programs import Call, Job, Programs, Tier
 from canter.execution.graphs.step_graphs import forward_and_measure, plain_batch, refuse_surroundings, slots
 from canter.execution.graphs.traces import as_plain_would_lie, rewriting
 from canter.execution.graphs.update import Numbers
-from canter.execution.plan import Plan
 from canter.kernels.draws import Draws
 from canter.kernels.modes import Rewrites
 from canter.losses.criterion import ClassFacts
@@ -38,6 +37,7 @@ class Pass(Protocol):
     batches: int  # so far
     memory: dict[str, Any]  # of the sizes that it has met
     is_watched: bool
+    compiler_works: bool  # on the training step, in a child process
     nothing_intervenes: bool  # no code of the user's runs between batches, so guards that have held still do
 
     def schedule(self) -> tuple[dict[str, list[int]], int]: ...
@@ -67,8 +67,8 @@ def _trace(
 
 
 class ReadingGraphs:
-    def __init__(self, eager: EagerExecutor, plan: Plan) -> None:
-        self.eager, self.phase, self.config, self.plan = eager, eager.phase, eager.config, plan
+    def __init__(self, eager: EagerExecutor) -> None:
+        self.eager, self.phase, self.config = eager, eager.phase, eager.config
         self.shared = shared.of(self.phase.loss_fn.model)
         self.programs = Programs(self.shared.programs, self.config.device, announce=lambda: None)
         self.floats = Numbers(self.config.device)
@@ -83,7 +83,13 @@ class ReadingGraphs:
         sizes = [(tensor.shape, tensor.stride()) for tensor in fresh]
         if self.latest and self.latest[0] == sizes and schedule.steps_until_due(call := self.latest[1]) > 0:
             return Call(call.program, partial(call.binding.run, *fresh), call.binding, fresh)
+        with seeds.lock:  # as in a step. Capturing and tracing change settings that all threads share
+            found = self._find(now, micro_batch, sums, schedule)
+        if found is not None and now.nothing_intervenes and all(tensor.is_contiguous() for tensor in fresh):
+            self.latest = sizes, found
+        return found
 
+    def _find(self, now: Pass, micro_batch: MicroBatch, sums: MetricSums | None, schedule: Schedule) -> Call | None:
         loss_fn, batch = self.phase.loss_fn, plain_batch(micro_batch.batch)
         refuse_surroundings(self.config)
         if hook := dynamo.hidden_hook([], []):
@@ -105,7 +111,7 @@ class ReadingGraphs:
         dims_or_none = varying if any(varying) else None
         met = partial(shapes.first_met, now.memory, f"{match.graph.digest} {match.constants}", dims_or_none)
         job = Job(("reading", match.key, now.is_watched), trace, batch, kept, dims_or_none, met)
-        is_native, compiler_works = now.tier == "native", self.plan.native_from is not None
+        is_native, compiler_works = now.tier == "native", now.compiler_works
         found = self.programs.call(
             job, Tier(is_native and not compiler_works, compiler_works, is_native and compiler_works)
         )
@@ -115,8 +121,6 @@ class ReadingGraphs:
             if not self._agrees(found, match, micro_batch, sums):
                 return None
             schedule.note(found)
-        if now.nothing_intervenes and all(tensor.is_contiguous() for tensor in fresh):
-            self.latest = sizes, found
         return found
 
     def run(self, call: Call, with_loss: bool) -> Any:

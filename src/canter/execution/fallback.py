@@ -46,13 +46,12 @@ class Fallback:
         except Exception as error:
             self.show_status("")
             cause, blame = diagnose(error)
-            is_known_limit = any(isinstance(link, CompileError) for link in _chain(error))
-            if rehearse is not None and (self.is_strict or blame == "canter") and not is_known_limit:
-                raise_the_plain_error(rehearse)
             if blame == "model":
                 self._go_to_pieces(cause, error)
-            else:
-                self.go_lower(error)
+                return
+            if rehearse is not None and (self.is_strict or blame == "canter") and not is_known_limit(error):
+                raise_the_plain_error(rehearse)
+            self.go_lower(error)
 
     def _go_to_pieces(self, cause: str, error: Exception) -> None:
         self.plan.refuse_one_graph(cause)
@@ -81,6 +80,11 @@ class Fallback:
         if self.is_strict:
             raise CompileError(f'T{cause[1:]}. Use compile="auto" to run it eagerly.') from self.refused_by
         self.plan.choose("eager", f"Eager, because {cause}.")
+
+
+def is_known_limit(error: BaseException | None) -> bool:
+    """Otherwise the batch may be one on which plain PyTorch fails too."""
+    return any(isinstance(link, CompileError) for link in _chain(error))
 
 
 def warn_of_bug(what: str, error: Exception) -> None:

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from canter import step
 from canter.backends.memory import order_in_memory
 from canter.core import nested
+from canter.core.batches import MicroBatch
 from canter.core.errors import CompileError
 from canter.core.tensors import copy_buffers, has_lazy_layers
 from canter.execution import shapes
-from canter.execution.fallback import Fallback, diagnose
+from canter.execution.eager import EagerModel
+from canter.execution.fallback import Fallback, diagnose, is_known_limit, raise_the_plain_error
 from canter.execution.graphs.capture import refuse_computed, refuse_hidden_tensors
 from canter.execution.graphs.programs import Job
 from canter.execution.graphs.step_graphs import StepGraphs, tier_of
@@ -28,7 +30,7 @@ from canter.execution.pieces.autograd import IndexStrayed, PieceCall
 from canter.execution.pieces.coverage import Coverage
 from canter.private import dynamo, tracing
 from canter.private.eager import plain_name
-from canter.step import MicroBatchOutput
+from canter.step import MicroBatchOutput, StepConfig, StepRequest
 
 _BEYOND_PIECES = "its gradient is differentiated again, or taken for a batch of gradients"
 
@@ -71,8 +73,11 @@ class Pieces:
             "pieces", {"left": [], "modules": {}, "met": [], "steps": 0}
         )
 
-    def forward_and_backward(self, *arguments: Any) -> MicroBatchOutput:
+    def forward_and_backward(
+        self, model: EagerModel, config: StepConfig, request: StepRequest, micro_batch: MicroBatch, is_last: bool
+    ) -> MicroBatchOutput:
         """As `step.forward_and_backward`."""
+        arguments = model, config, request, micro_batch, is_last
         if not self.interceptors and has_lazy_layers(self.model):
             return step.forward_and_backward(*arguments)
         if not self.interceptors:
@@ -89,8 +94,10 @@ class Pieces:
             for change in self.afterwards:
                 change()
             self.coverage.after_step()
-        except CompileError:
+        except CompileError as error:
             put_back()
+            if not is_known_limit(error.__cause__):
+                raise_the_plain_error(partial(model.rehearse, micro_batch))
             raise
         return output
 

@@ -14,7 +14,7 @@ heads, _, *rows, _ = ([cell.strip() for cell in line.split("|")[1:-1]] for line 
 figure = Figure(figsize=(9, 3.2), layout="constrained")
 axes = figure.add_subplot()
 for at, (name, colour) in enumerate(BARS.items()):
-    speeds = [float(row[heads.index(name)].split()[0]) for row in rows]
+    speeds = [float(row[heads.index("plain")]) / float(row[heads.index(name)]) for row in rows]
     bars = axes.bar(np.arange(len(rows)) + (at - 1.5) / 5, speeds, 0.2, color=colour, label=LABELS.get(name, name))
     if name == "canter":
         axes.bar_label(bars, fmt="%.1f")

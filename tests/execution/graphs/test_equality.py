@@ -184,7 +184,7 @@ def test_a_cycle_of_rate_and_momentum_needs_one_graph(kind, builds):
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.inductor)])
 @pytest.mark.parametrize("name", ["transformer", "gru", "lstm"])
 def test_many_lengths_need_two_graphs(name, native, builds):
-    if native and name != "transformer":
+    if native and name != "gru":
         pytest.skip("one model shows that symbolic sizes reach native code")
     model, _ = MODELS[name]()
     lengths = [5, 9, 3, 1, 12, 7, 4, 16, 6, 11, 2, 8]
@@ -197,7 +197,7 @@ def test_many_lengths_need_two_graphs(name, native, builds):
     for batch in batches:
         plain_loop(twin, sgd(twin), batch, 4)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
-    assert len([graph for graph in builds if "where" in graph.code]) == 2  # a GRU's cells are built apart
+    assert len(builds) == 2
 
 
 def test_a_hugging_face_model_counts_its_tokens(compile):

@@ -11,7 +11,7 @@ LABELS = {"keras": "Keras on JAX", "tuned": "a tuned loop", "lightning": "Lightn
 
 table = next(block for block in (DOCS / "speed.md").read_text("utf-8").split("\n\n") if block.startswith("|"))
 heads, _, *rows, _ = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
-figure = Figure(figsize=(9, 3.2), layout="constrained")
+figure = Figure(figsize=(11, 3.4), layout="constrained")
 axes = figure.add_subplot()
 for at, (name, colour) in enumerate(BARS.items()):
     speeds = [float(row[heads.index("plain")]) / float(row[heads.index(name)]) for row in rows]

@@ -132,7 +132,7 @@ JOBS = {
 }  # fmt: skip
 
 
-# Jobs to which nothing has been tuned.
+# More jobs, to check that the gains carry over.
 
 
 class TextGRU(nn.Module):

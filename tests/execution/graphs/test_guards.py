@@ -290,6 +290,7 @@ def physics(model, batch):
     return (second + first).square().mean() * (2 if batch["doubled"] else 1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its Dynamo does not capture requires_grad_()")
 def test_derivatives_in_the_inputs_and_batches_with_names_and_numbers(builds):
     results = [trainer(loss=canter.Objective(physics), compile=compile) for compile in (False, "traced", True)]
     for each in results:

@@ -34,13 +34,13 @@ class Listing:
     def __init__(self, module: fx.GraphModule, kept: int) -> None:
         self.scratch: list[Tensor] = []
         if not can_be_listed(module.graph):
-            self.source, self.bind = module.code, partial(partial, module)
+            self.bind = partial(partial, module)
             return
         simplify(module.graph)
         with torch.no_grad():
             writer = _Writer(module, kept)
-        self.source, self.scratch = writer.source(), writer.memory.scratch
-        exec(compile(self.source, "<canter listing>", "exec"), writer.scope)
+        self.scratch = writer.memory.scratch
+        exec(compile(writer.source(), "<canter listing>", "exec"), writer.scope)
         self.bind = writer.scope["bind"]
 
 

@@ -10,7 +10,6 @@ from canter.backends import ahead
 from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.progress import Progress
-from canter.data.rows import Arrays
 from canter.data.source import Source
 from canter.execution import cost, rule, shapes
 from canter.execution.executor import BoundPhase
@@ -43,7 +42,7 @@ class Planner:
     ) -> None:
         self.plan, self.phases, self.config, self.progress, self.course = plan, phases, config, progress, course
         self.batches_to_see = shapes.batches_to_see(source)
-        self.in_bursts = isinstance(source, Arrays) and source.transform is None and not course.hooks_each_step
+        self.in_bursts = shapes.is_plain_arrays(source) and not course.hooks_each_step
 
     def start(self, mode: bool | str, new_data: bool) -> None:
         """Before a fit's first step. `mode` is the trainer's `compile` argument."""

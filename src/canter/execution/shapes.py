@@ -12,9 +12,14 @@ _ODD_STEPS = 64  # short batches run eagerly until there have been this many, an
 _MOST_GRAPHS = 12
 
 
+def is_plain_arrays(source: Source) -> bool:
+    """Whether its batches are rows of arrays as they stand, with no code of the user's in between."""
+    return isinstance(source, Arrays) and source.transform is None
+
+
 def batches_to_see(source: Source) -> int:
     """Before a first graph is built. Had their sizes varied, one for a single size would have been built in vain."""
-    return 1 if isinstance(source, Arrays) and source.transform is None else 4
+    return 1 if is_plain_arrays(source) else 4
 
 
 def note(memory: dict[str, Any], tensors: list[Tensor], first_dim: int = 1) -> list[list[int]] | None:

@@ -139,13 +139,14 @@ def frames_being_read(error: BaseException) -> list[traceback.FrameSummary]:
     return list(getattr(error, "real_stack", None) or ())
 
 
-def hidden_hook(modules: list[nn.Module], params: list[Tensor], accumulates: bool = True) -> str | None:
-    """A kind of hook that Dynamo's guards do not cover, if there is one. `accumulates`: the graph fills `.grad`."""
+def refuse_hidden_hooks(modules: list[nn.Module], params: list[Tensor], accumulates: bool = True) -> None:
+    """Raise on a kind of hook that Dynamo's guards do not cover. `accumulates`: the graph fills `.grad`."""
     if nn.modules.module._has_any_global_hook():
-        return "a global module hook"
+        raise CompileError("there is a global module hook")
     if any(p._backward_hooks or (accumulates and p._post_accumulate_grad_hooks) for p in params):
-        return "a hook on a parameter"
-    return "a backward hook" if any(m._backward_hooks or m._backward_pre_hooks for m in modules) else None
+        raise CompileError("there is a hook on a parameter")
+    if any(m._backward_hooks or m._backward_pre_hooks for m in modules):
+        raise CompileError("there is a backward hook")
 
 
 def plain_call(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

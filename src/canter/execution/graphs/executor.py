@@ -1,4 +1,4 @@
-"""Runs the step as a graph. Whatever cannot safely be one is handed to `pieces.py`, or to the eager executor."""
+"""Runs the step as a graph. Whatever cannot safely be one is handed to `pieces/`, or to the eager executor."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -54,15 +54,21 @@ class Binding:
     addresses: list[int]
     replay: Replay
 
+    def on(self, fresh: list[Tensor]) -> "Call":
+        return Call(self, fresh, partial(self.run, *fresh))
+
 
 @dataclass
 class Call:
     """A program, tied to all the tensors that it is to run on."""
 
-    program: Program
-    run: Callable[[], Any]
     binding: Binding
     fresh: list[Tensor]
+    run: Callable[[], Any]
+
+    @property
+    def program(self) -> Program:
+        return self.binding.program
 
     @property
     def trace(self) -> Trace:
@@ -82,8 +88,7 @@ class Programs:
         """`built` may be shared with other trainers, and holds none of their tensors."""
         self.built, self.device, self.announce = built, device, announce
         self.bindings: dict[Hashable, Binding] = {}
-        self.ahead: list[Ahead] = []
-        self.begun: set[Hashable] = set()  # the programs that they are building
+        self.ahead: dict[Hashable, Ahead] = {}  # by the program that each is building
 
     def call(self, job: Job, tier: Tier) -> Call | None:
         """None if the program does not hold for sizes such as these."""
@@ -101,11 +106,11 @@ class Programs:
         if not binding.program.trace.fits([*kept, *fresh]):
             return None
         if job.replay and self.device.type == "cuda" and all(tensor.is_cuda for tensor in kept):
-            return Call(binding.program, binding.replay.bind(fresh), binding, fresh)
-        return Call(binding.program, partial(binding.run, *fresh), binding, fresh)
+            return Call(binding, fresh, binding.replay.bind(fresh))
+        return binding.on(fresh)
 
     def close(self) -> None:
-        for child in self.ahead:
+        for child in self.ahead.values():
             child.stop()
 
     def _program(
@@ -119,12 +124,11 @@ class Programs:
         build = partial(self._build, job, examples, [[] for _ in kept] + varying, len(kept))
         if (tier.native, key) not in self.built:
             self.announce()
-            for child in self.ahead if tier.native else ():
+            for child in self.ahead.values() if tier.native else ():
                 child.wait()
             self.built[tier.native, key] = build(tier.native)
-        if tier.native_is_next and (True, key) not in self.built and key not in self.begun:
-            self.begun.add(key)
-            self.ahead.append(Ahead(partial(build, True)))
+        if tier.native_is_next and (True, key) not in self.built and key not in self.ahead:
+            self.ahead[key] = Ahead(partial(build, True))
         return self.built[tier.native, key]
 
     def _build(self, job: Job, examples: list[Tensor], varying: list[list[int]], kept: int, native: bool) -> Program:

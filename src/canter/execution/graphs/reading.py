@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from canter.core import nested, seeds
 from canter.core.batches import MicroBatch
-from canter.core.errors import CompileError
 from canter.core.snapshot import Snapshot
 from canter.execution import shapes
 from canter.execution.eager import EagerExecutor
@@ -82,7 +81,7 @@ class ReadingGraphs:
         fresh, schedule = nested.tensors(micro_batch.batch), Schedule(*now.schedule())
         sizes = [(tensor.shape, tensor.stride()) for tensor in fresh]
         if self.latest and self.latest[0] == sizes and schedule.steps_until_due(call := self.latest[1]) > 0:
-            return Call(call.program, partial(call.binding.run, *fresh), call.binding, fresh)
+            return call.binding.on(fresh)
         with seeds.lock:  # as in a step. Capturing and tracing change settings that all threads share
             found = self._find(now, micro_batch, sums, schedule)
         if found is not None and now.nothing_intervenes and all(tensor.is_contiguous() for tensor in fresh):
@@ -92,8 +91,7 @@ class ReadingGraphs:
     def _find(self, now: Pass, micro_batch: MicroBatch, sums: MetricSums | None, schedule: Schedule) -> Call | None:
         loss_fn, batch = self.phase.loss_fn, plain_batch(micro_batch.batch)
         refuse_surroundings(self.config)
-        if hook := dynamo.hidden_hook([], []):
-            raise CompileError(f"there is {hook}")
+        dynamo.refuse_hidden_hooks([], [])
         varying = shapes.varying(now.memory, nested.tensors(batch), now.batches)
         if varying is None or (sums is not None and loss_fn.needs_eager_call):
             return None
@@ -108,9 +106,8 @@ class ReadingGraphs:
 
         kept = {"held": match.held, "floats": self.floats.set(match.floats), "sums": slots(sums, match) if sums else {}}
         trace = partial(_trace, match, self.phase.name if sums else None, now.is_watched)
-        dims_or_none = varying if any(varying) else None
-        met = partial(shapes.first_met, now.memory, f"{match.graph.digest} {match.constants}", dims_or_none)
-        job = Job(("reading", match.key, now.is_watched), trace, batch, kept, dims_or_none, met)
+        met = partial(shapes.first_met, now.memory, f"{match.graph.digest} {match.constants}", varying)
+        job = Job(("reading", match.key, now.is_watched), trace, batch, kept, varying, met)
         is_native, compiler_works = now.tier == "native", now.compiler_works
         found = self.programs.call(
             job, Tier(is_native and not compiler_works, compiler_works, is_native and compiler_works)

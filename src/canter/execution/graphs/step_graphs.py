@@ -158,8 +158,7 @@ class StepGraphs:
         if needs_closure(self.phase.optimizer):
             raise CompileError(f"{type(self.phase.optimizer).__name__} evaluates the loss many times within a step")
         refuse_surroundings(self.config)
-        if hook := dynamo.hidden_hook(self.modules, self.phase.params()):
-            raise CompileError(f"there is {hook}")
+        dynamo.refuse_hidden_hooks(self.modules, self.phase.params())
 
     def model_inputs(self, match: Match, loss_scale: float) -> dict[str, Any]:
         return {"held": match.held, "floats": self.floats.set([*match.floats, loss_scale])}

@@ -5,6 +5,7 @@ modules are left and which sizes vary is saved with the plan. Both change only b
 checkpointing calls a module twice in a step and must see it do the same.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -62,7 +63,7 @@ class Pieces:
         self.graphs, self.fallback, self.plan, self.config = graphs, fallback, graphs.plan, graphs.config
         self.model = graphs.phase.loss_fn.model
         self.interceptors: list[tuple[nn.Module, Callable[..., Any]]] = []
-        self.floats: dict[str, Numbers] = {}
+        self.floats: dict[str, Numbers] = defaultdict(partial(Numbers, self.config.device))
         self.is_inside = False  # of a module that runs plainly as a whole
         self.afterwards: list[Callable[[], Any]] = []  # changes to the plan, for when the step is over
         self.coverage = Coverage(self.model, fallback, lambda: self.memory)
@@ -146,8 +147,7 @@ class Pieces:
 
     def _checked(self, name: str, module: nn.Module, arguments: Any) -> PieceCall | None:
         """None if just this call should run plainly."""
-        if hook := dynamo.hidden_hook(list(module.modules()), list(module.parameters()), accumulates=False):
-            raise CompileError(f"there is {hook}")
+        dynamo.refuse_hidden_hooks(list(module.modules()), list(module.parameters()), accumulates=False)
         given = nested.tensors(arguments)
         refuse_hidden_tensors(given, "an argument")
         memory = self.memory["modules"].setdefault(name, {})
@@ -166,16 +166,15 @@ class Pieces:
         casts = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         autocast = partial(torch.autocast, device, *casts, cache_enabled=False)
         needs_grad = [tensor.requires_grad and torch.is_grad_enabled() for tensor in (*fresh, *held)]
-        floats = self.floats.setdefault(name, Numbers(self.config.device)).set(match.floats)
-        dims = varying if any(varying) else None
+        floats = self.floats[name].set(match.floats)
         about = f"{match.graph.digest} {match.constants} {needs_grad} {[list(tensor.shape) for tensor in held]}"
         job = Job(
             key=("piece", match.key, casts, *needs_grad),
             fn=partial(halves.trace, match, needs_grad, autocast),
             fresh=[tensor.detach() for tensor in fresh],
             kept={"held": held, "floats": floats},
-            varying=dims,
-            sizes=partial(shapes.first_met, memory, about, dims),
+            varying=varying,
+            sizes=partial(shapes.first_met, memory, about, varying),
             build=halves.Halves,
             user=name,
         )

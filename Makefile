@@ -27,6 +27,7 @@ gpu: $(VENV)/.dev $(VENV)/.bench
 
 soak: $(VENV)/.base
 	$(BIN)/python scripts/soak.py --kills 200
+	$(BIN)/python scripts/soak.py --kills 200 --stages
 
 zoo: $(VENV)-zoo/.ready
 	$(VENV)-zoo/bin/python -m zoo $(ARGS)

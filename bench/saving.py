@@ -41,6 +41,7 @@ def saving(options):
             row(label, trainer.epoch, len(spent), f"{sum(spent) / (time.perf_counter() - began):.1%}")
     RunWriter.save = save
     _large(options)
+    _frozen(options)
 
 
 def _megabytes(name):
@@ -71,3 +72,19 @@ def _large(options):
         size = Path(folder, "state.pt").stat().st_size >> 20
     heads(f"Saving {size:,} MB, sync included", "torch.save, s", "canter, s", "canter's extra memory, MB")
     row(*(f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in seconds.values()), extra)
+
+
+def _frozen(options):
+    model = nn.Sequential(*(nn.Linear(2048, 2048).requires_grad_(False) for _ in range(6)), nn.Linear(2048, 40))
+    data = torch.randn(2, 2048), torch.arange(2)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        optimizer, run = torch.optim.Adam(model[-1].parameters()), canter.Run(folder, every=1)
+        trainer = canter.Trainer(model, F.cross_entropy, optimizer, run_dir=run, progress=False, compile=False)
+        seconds, _ = interleave({"epoch": trainer.iterate(data, data, batch_size=2).__next__}, options.rounds)
+        sizes = [
+            sum(file.stat().st_size for file in place.rglob("*"))
+            for place in (Path(folder), max(Path(folder).glob("saves/*")))
+        ]
+    heads("A run with a frozen base", "model, MB", "run folder, MB", "a save, MB", "a new best with its save, s")
+    megabytes = [f"{size / 1e6:.1f}" for size in (sum(p.nbytes for p in model.parameters()), *sizes)]
+    row(*megabytes, f"{median(seconds['epoch']):.2f}")

@@ -1,6 +1,6 @@
 """Kills a real run with SIGKILL at random moments, and checks that it ends as an undisturbed one does.
 
-python scripts/soak.py --kills 200 [--compile] [--workers 2]
+python scripts/soak.py --kills 200 [--compile] [--workers 2] [--stages]
 """
 
 import argparse
@@ -26,6 +26,48 @@ from canter.runs import files
 def jitter(batch):
     x, y = batch
     return x + 0.05 * torch.randn_like(x) + float(np.random.normal(0, 0.01)), y
+
+
+class Reader(nn.Module):
+    """Reads a digit row by row, and starts from its state after the digit before."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = nn.Embedding(40_000, 8).requires_grad_(False)  # large enough to be stored apart
+        self.rnn, self.head = nn.GRU(8, 32, batch_first=True), nn.Sequential(nn.Dropout(0.2), nn.Linear(32, 10))
+
+    def loss(self, batch, carry):
+        states, carry = self.rnn(batch[0] + self.places.weight[:8], carry)
+        scores = self.head(states[:, -1])
+        return canter.Loss(F.cross_entropy(scores, batch[1]), output=scores, target=batch[1], carry=carry)
+
+
+def train_in_stages(folder, options, started):
+    """A head, and then the rest under two optimizers, with splits and a carry."""
+    x, y = digits()
+    data = x[:1760].view(55, 32, 8, 8), y[:1760].view(55, 32)
+    train, near, far = (
+        canter.Precut(tuple(t[part] for t in data)) for part in (slice(45), slice(45, 50), slice(50, 55))
+    )
+    torch.manual_seed(0)
+    model, epochs = Reader(), 2 + options.kills // 16
+    trainer = canter.Trainer(
+        model,
+        canter.Objective(Reader.loss, carry=None),
+        torch.optim.AdamW(model.head.parameters(), 3e-3),
+        schedule=canter.schedules.OneCycle(),
+        metrics={"auc": canter.metrics.ROCAUC()},
+        hooks=[Started(started)],
+        clip=1.0,
+        run_dir=canter.Run(folder, every=3),
+        compile=options.compile,
+        device="cpu",
+        progress=False,
+    )
+    splits = canter.Splits(near=near, far=far)
+    trainer.fit(train, splits, epochs=epochs // 2, validate_first=True)
+    optimizers = [torch.optim.SGD(model.rnn.parameters(), 0.1, 0.9), torch.optim.AdamW(model.head.parameters(), 1e-3)]
+    trainer.fit(train, splits, epochs=4 * epochs, optimizer=optimizers, schedule=canter.schedules.OneCycle())
 
 
 def train(folder, options, started):
@@ -62,7 +104,7 @@ class Started(canter.Hook):
 def launch(folder, options):
     context = multiprocessing.get_context("fork")
     started = context.RawValue("b")
-    process = context.Process(target=train, args=(folder, options, started))
+    process = context.Process(target=train_in_stages if options.stages else train, args=(folder, options, started))
     process.start()
     return process, started
 
@@ -71,13 +113,15 @@ def outcome(folder):
     lines = map(json.loads, (folder / files.HISTORY).read_text().splitlines())
     history = [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines]
     weights = {name: tensor.numpy().tobytes() for name, tensor in canter.read_weights(folder).items()}
-    return history, weights, (folder / files.BEST).read_bytes()
+    best = {name: tensor.numpy().tobytes() for name, tensor in canter.read_weights(folder / files.BEST).items()}
+    return history, weights, best
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--stages", action="store_true")
     parser.add_argument("--compile", action="store_true")
     options, chance = parser.parse_args(), random.Random(0)
     with tempfile.TemporaryDirectory() as root:

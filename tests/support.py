@@ -37,6 +37,30 @@ class Scale(nn.Module):
         return self.w * x
 
 
+class Recurrent(nn.Module):
+    """A language model of five words."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn, self.head = nn.Embedding(5, 3), nn.LSTM(3, 6, batch_first=True), nn.Linear(6, 5)
+
+    def loss(self, words, carry):
+        states, carry = self.rnn(self.embed(words[:, :-1]), carry)
+        return canter.Loss(F.cross_entropy(self.head(states).flatten(0, 1), words[:, 1:].flatten()), carry=carry)
+
+
+class Killed(Exception):
+    pass
+
+
+def dies_at(step):
+    def die(trainer, event):
+        if event.step == step:
+            raise Killed
+
+    return hook(on_step=die)
+
+
 def sgd(model, lr=0.1, **settings):
     return torch.optim.SGD(model.parameters(), lr, **settings)
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from canter import hooks, metrics, optim, schedules
-    from canter.core.errors import CompileError, NonFiniteError, PeerError, RunError
-    from canter.data.options import Batches, Precut, standardize
+    from canter.core.errors import CompileError, ExportError, NonFiniteError, PeerError, RunError
+    from canter.data.options import Batches, Precut, Splits, standardize
     from canter.history.records import History
     from canter.hooks.base import Event, Hook
     from canter.losses.criterion import per_row, summed
@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Batches", "CompileError", "Event", "History", "Hook", "Loss", "NonFiniteError", "Objective", "PeerError", "Phase",
-    "Precut", "Run", "RunError", "Trainer", "find_lr", "hooks", "metrics", "optim", "per_epoch", "per_row", "per_step",
-    "read_weights", "schedules", "standardize", "summed",
+    "Batches", "CompileError", "Event", "ExportError", "History", "Hook", "Loss", "NonFiniteError", "Objective",
+    "PeerError", "Phase", "Precut", "Run", "RunError", "Splits", "Trainer", "find_lr", "hooks", "metrics", "optim",
+    "per_epoch", "per_row", "per_step", "read_weights", "schedules", "standardize", "summed",
 ]  # fmt: skip
 
 # Names load on first use, so that `canter show` never imports torch.
 _HOMES = {
     "losses.criterion": ["per_row", "summed"],
-    "data.options": ["Batches", "Precut", "standardize"],
-    "core.errors": ["CompileError", "NonFiniteError", "PeerError", "RunError"],
+    "data.options": ["Batches", "Precut", "Splits", "standardize"],
+    "core.errors": ["CompileError", "ExportError", "NonFiniteError", "PeerError", "RunError"],
     "history.records": ["History"],
     "hooks.base": ["Event", "Hook"],
     "lr_finder": ["find_lr"],

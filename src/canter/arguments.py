@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -11,8 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from canter.core.errors import check_choice, check_counts
+from canter.history.wording import is_of_validation
 from canter.losses.objective import Phase
+from canter.optim.joint import AnyOptimizer, Joint
 from canter.optim.state import parameters
+from canter.optim.stepping import needs_closure
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,22 +55,34 @@ def phases(model: nn.Module, loss: Any, optimizer: Any, schedule: Any) -> dict[s
         raise ValueError('A phase cannot be named "loss", which is the sum of all phases, nor have "/" in its name.')
     else:
         found = dict(loss)
-    own = set(map(id, model.parameters()))
     for name, phase in found.items():
-        whose = "optimizer" if name == "loss" else f"optimizer of phase {name!r}"
-        if phase.optimizer is None and not isinstance(loss, Mapping):
-            continue
-        if not isinstance(phase.optimizer, Optimizer):
-            raise TypeError(
-                f"The {whose} must be an instance, such as torch.optim.Adam(model.parameters()), "
-                f"but it is {phase.optimizer!r}."
-            )
-        if own.isdisjoint(map(id, parameters(phase.optimizer))):
-            raise ValueError(
-                f"The {whose} holds none of the model's parameters: it was built on another model's. Build it from "
-                "model.parameters(). Several networks go into one model as nn.ModuleDict."
-            )
+        if phase.optimizer is not None or isinstance(loss, Mapping):
+            whose = "optimizer" if name == "loss" else f"optimizer of phase {name!r}"
+            found[name] = replace(phase, optimizer=as_optimizer(phase.optimizer, model, whose))
     return found
+
+
+def as_optimizer(given: Any, model: nn.Module, whose: str = "optimizer") -> AnyOptimizer:
+    """`given` is one, or a list."""
+    optimizers = list(given) if isinstance(given, (list, tuple)) and given else [given]
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(
+            f"The {whose} must be an instance, such as torch.optim.Adam(model.parameters()), or a list of them, "
+            f"but it is {given!r}."
+        )
+    held = [set(map(id, parameters(each))) for each in optimizers]
+    if set(map(id, model.parameters())).isdisjoint(set.union(*held)):
+        raise ValueError(
+            f"The {whose} holds none of the model's parameters: it was built on another model's. Build it from "
+            "model.parameters(). Several networks go into one model as nn.ModuleDict."
+        )
+    if len(optimizers) == 1:
+        return optimizers[0]
+    if sum(map(len, held)) > len(set.union(*held)):
+        raise ValueError("Two optimizers in the list hold the same parameter, which each step would then move twice.")
+    if any(map(needs_closure, optimizers)):
+        raise ValueError("An optimizer that evaluates the loss many times in a step, as L-BFGS does, must be alone.")
+    return Joint(optimizers)
 
 
 @dataclass(frozen=True)
@@ -79,13 +94,16 @@ class FitArguments:
     epochs: int | None = None
     steps: int | None = None
     batch_size: int | None = None
-    shuffle: bool = True
+    shuffle: bool | None = None
     validate_every: int | None = None
     val_batch_size: int | None = None
     best: str | None = None
     best_mode: str | None = None
     nonfinite: str = "raise"
     profile: bool = False
+    validate_first: bool = False
+    optimizer: Any = None
+    schedule: Any = None
 
     @classmethod
     def of(cls, train: Any, val: Any, options: dict[str, Any], of_trainer: list[str]) -> "FitArguments":
@@ -102,8 +120,10 @@ class FitArguments:
         names = ("epochs", "steps", "batch_size", "validate_every", "val_batch_size")
         check_counts(**{name: getattr(self, name) for name in names})
         check_choice("nonfinite", self.nonfinite, ("raise", "skip"))
-        if self.best is not None and self.best.startswith("val/") and self.val is None:
+        if self.best is not None and is_of_validation(self.best) and self.val is None:
             raise ValueError(f"best={self.best!r} needs validation data.")
+        if self.validate_first and self.val is None:
+            raise ValueError("validate_first=True needs validation data.")
 
     def settings(self) -> dict[str, Any]:
         """What a run remembers of them, besides the data."""

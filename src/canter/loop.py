@@ -1,6 +1,6 @@
 """The training loop. Eager, compiled and distributed runs all go through `run`.
 
-    on_start
+    on_start; with `validate_first`, a validation and its record
     each step:      `step.train_step`: forward, backward, on_grads, clip, update. With phases, once for each that is due
                     per-step schedules, each hook's `follow` (as a moving average of the weights needs), on_step
     when it is due: validation (on_eval_batch), a record in the history, a copy of the weights if they are the best
@@ -36,7 +36,7 @@ from canter.execution.executor import BoundPhase
 from canter.execution.runner import Runner
 from canter.history.records import Figures, Record
 from canter.hooks.base import Hook, Hooks
-from canter.losses.objective import rate_name
+from canter.losses.objective import of_phase
 from canter.optim.stepping import learning_rates
 from canter.runs.checkpointer import Checkpointer
 from canter.state.recording import Recorder
@@ -60,7 +60,7 @@ class Fit:
     phases: list[BoundPhase]  # a loss with its optimizer and schedule. Most trainers have one; a GAN has two
     source: Source  # the training batches
     runner: Runner  # runs `step.train_step`, eagerly or compiled
-    validate: Callable[[], Figures | None] | None  # None without validation data
+    validate: Callable[[], dict[str, Figures] | None] | None  # by split; None without validation data
     recorder: Recorder
     hooks: Hooks
     checkpointer: Checkpointer  # does nothing without a `run_dir`
@@ -84,6 +84,8 @@ def run(fit: Fit, start: dict[str, Any]) -> Iterator[Record]:
     checkpointer.after_start()  # checks that the state can be saved, and saves if the fit before this stopped early
     if progress.record_pending and fit.recorder.latest:  # the caller of `iterate` had it when the run was killed
         yield fit.recorder.latest
+    if progress.opening_pending:
+        yield from validate_first(fit)
 
     stretch = 1
     while True:
@@ -108,6 +110,14 @@ def run(fit: Fit, start: dict[str, Any]) -> Iterator[Record]:
         fit.display.update()
 
     yield from finish(fit)
+
+
+def validate_first(fit: Fit) -> Iterator[Record]:
+    """No schedule hears of this record, so the run is the same with it and without."""
+    if (record := validate_and_record(fit, epoch_over=False, closing=False)) is not None:
+        announce(fit, record, opening=True)
+        fit.checkpointer.save_if_due(has_record=True, epoch_over=False)
+        yield record
 
 
 def agree_on_next_move(fit: Fit, steps: int) -> tuple[int, int, int, int]:
@@ -141,9 +151,9 @@ def run_steps(fit: Fit, count: int) -> None:
             hook_is_due = until_hook == 1
             request = step_request(fit, hook_is_due)
 
-            # Compiled steps can run back to back, as a "burst", until a hook or a metric needs to see one of them.
+            # Compiled steps can run back to back, as a "burst", until a hook needs to see one of them.
             # A burst calls `after_step` itself. Where there can be none, as in any eager run, there is one plain step.
-            most = 1 if hook_is_due or request.needs else min(last_step - progress.step, until_hook - 1)
+            most = 1 if hook_is_due else min(last_step - progress.step, until_hook - 1)
             output = fit.runner.burst(source, request, most, after_step) or run_one_step(fit, request, after_step)
 
             if hook_is_due and output is not None:
@@ -229,6 +239,7 @@ def after_steps(fit: Fit) -> Iterator[Record]:
     if epoch_over:
         progress.finish_epoch()
         fit.source.start(progress.epoch)
+        fit.state.reset_carries()
     for phase in fit.phases:
         if record is not None:
             phase.schedule.after_record(record)
@@ -267,22 +278,21 @@ def finish(fit: Fit) -> Iterator[Record]:
 def validate_and_record(fit: Fit, epoch_over: bool, closing: bool) -> Record | None:
     """Without validation data there is still a record, of the training figures. None if a signal came on the way."""
     fit.runner.failures.raise_if_gpu_failed()
-    began, validation = time.perf_counter(), None
+    began = time.perf_counter()
+    validation: dict[str, Figures] | None = {}
     with fit.recorder.validating(closing):  # each hook's `validating()` may swap in other weights, such as an average
         if fit.validate is not None:
             fit.display.status("validating")
             validation = fit.validate()  # calls on_eval_batch after each batch
             fit.display.status("")
-            if validation is None:
-                return None
-        return fit.recorder.add_record(validation, began, epoch_over, closing)
+        return None if validation is None else fit.recorder.add_record(validation, began, epoch_over, closing)
 
 
-def announce(fit: Fit, record: Record) -> None:
+def announce(fit: Fit, record: Record, opening: bool = False) -> None:
     fit.display.record(record, best=record is fit.state.best.record)
     if fit.recorder.validation is not None:
         fit.hooks.call("on_eval", figures=fit.recorder.validation, record=record)
-    fit.hooks.call("on_record", record=record, closing=fit.progress.has_closing_record)
+    fit.hooks.call("on_record", record=record, closing=fit.progress.has_closing_record, opening=opening)
 
 
 def call_on_grads(fit: Fit, hooks: list[Hook], phase: str, totals: Totals, for_hooks: dict[str, Any]) -> None:
@@ -303,7 +313,7 @@ def note_rates(fit: Fit) -> None:
     """Records and hooks report the rates that a step used, not those that a schedule has set since."""
     rates: dict[str, float] = {}
     for phase in fit.phases:
-        rates |= learning_rates(phase.optimizer, rate_name(phase.name))
+        rates |= learning_rates(phase.optimizer, of_phase("lr", phase.name))
     fit.progress.note_rates(rates)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from canter.core.errors import NonFiniteError, check_counts
 from canter.hooks.base import Event, Hook
-from canter.optim.state import OptimizerState, parameters
+from canter.optim.state import parameters, state_of
 from canter.runs import loading
 from canter.schedules import Table
 from canter.state.modules import ModuleState
@@ -61,15 +61,15 @@ def find_lr(
     if not 0 < low < high < math.inf:
         raise ValueError(f"The rates must satisfy 0 < low < high, but low={low!r} and high={high!r}.")
     if trainer.optimizer is None:
-        raise ValueError("find_lr needs a trainer with one optimizer.")
+        raise ValueError("find_lr needs a trainer with an optimizer, and without phases.")
     parts, watch = trainer._parts, _Watch()
     loss_fn, config = parts.phases[0].loss_fn, parts.config
     loading.refuse_gone_weights(parts.script)
     parts.join_processes()
     states: list[Any] = [ModuleState(module) for module in (trainer.model, *parts.other_modules.values())]
-    states.append(OptimizerState(trainer.optimizer, trainer.model))
+    states.append(state_of(parts.phases[0].optimizer, trainer.model))
     before = copy.deepcopy([part.state_dict() for part in states])
-    grads = [(p, p.grad) for p in parameters(trainer.optimizer)]
+    grads = [(p, p.grad) for p in parameters(parts.phases[0].optimizer)]
     rates = Table({step + 1: low * (high / low) ** (step / (steps - 1)) for step in range(steps)})
     trial = Trainer(
         trainer.model, loss_fn.loss, trainer.optimizer, schedule=rates, hooks=[watch], preprocess=loss_fn.preprocess,

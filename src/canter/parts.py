@@ -1,18 +1,18 @@
 """A trainer's parts, which outlive each `fit`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from canter import data, evaluate, schedules
+from canter import data
 from canter.core.signals import StopRequest
 from canter.core.tensors import buffers_kept
 from canter.data.columns import Placement
+from canter.data.options import Splits
 from canter.data.rows import Arrays
 from canter.data.source import Context, Source
 from canter.execution.eager import EagerExecutor
@@ -20,17 +20,22 @@ from canter.execution.executor import BoundPhase
 from canter.execution.reader import Reader, Validations
 from canter.history.records import Figures
 from canter.hooks.base import Hooks
+from canter.losses.carry import Carry
 from canter.losses.criterion import unwrapped
 from canter.losses.function import LossFn
 from canter.losses.objective import Objective, Phase
 from canter.metrics.sums import MetricSums
-from canter.optim.modes import OptimizerModes
+from canter.metrics.whole import Whole
+from canter.optim import scheduling
+from canter.optim.joint import AnyOptimizer, members
 from canter.optim.scaler import LossScaler
+from canter.passes import evaluate
 from canter.runs import job
+from canter.runs.calls import Describer
 from canter.runs.fits import Calls
 from canter.runs.folder import Run
 from canter.runs.script import Script
-from canter.runs.stages import Stages
+from canter.runs.staging import Staging
 from canter.runs.writer import RunWriter
 from canter.state import modes
 from canter.state.train_state import TrainState
@@ -58,50 +63,79 @@ class Parts:
         """`settings` are the arguments that make this job what it is, apart from the model and the phases."""
         self.config, self.world, self.hooks, self.stop = config, config.world, hooks, StopRequest()
         self.seed, self.compile, self.shows = seed, compile, shows and config.world.leads
-        self.phases = [_bind(name, phase, model, preprocess, alone=len(phases) == 1) for name, phase in phases.items()]
+        self.phases = [_bind(name, phases, model, preprocess, config.device) for name in phases]
         self.other_modules = _other_modules(phases, preprocess)
-        optimizers = {name: phase.optimizer for name, phase in phases.items() if phase.optimizer is not None}
-        _move([model, *self.other_modules.values()], list(optimizers.values()), config.device)
-        self.optimizer_modes = OptimizerModes(list(optimizers.values()))
+        _move([model, *self.other_modules.values()], config.device)
+        for phase in self.phases:
+            _move_state(phase.optimizer)
 
         # With several phases, or a separate loss for validation, some loss may give the metrics no outputs.
         evaluated_apart = any(
             isinstance(each.loss, Objective) and each.loss.eval is not None for each in phases.values()
         )
         self.new_sums = partial(MetricSums, dict(metrics), config.device, len(phases) > 1)
-        sums = MetricSums(metrics, config.device, optional=len(phases) > 1 or evaluated_apart)
+        in_training = {name: each for name, each in metrics.items() if not isinstance(each, Whole) or each.train}
+        sums = MetricSums(in_training, config.device, optional=len(phases) > 1 or evaluated_apart)
 
-        this_job, fits = job.Job(partial(job.describe, model, phases, settings)), Calls()
-        more: dict[str, Any] = {f"schedule:{phase.name}": phase.schedule for phase in self.phases}
-        more |= {f"hook:{name}": hook for name, hook in hooks.stateful().items()}
-        more |= {"optimizer modes": self.optimizer_modes, "job": this_job, "fits": fits}
+        this_job, fits = job.Job(lambda: job.describe(model, phases, settings) | staging.describe()), Calls()
+        more = {f"hook:{name}": hook for name, hook in hooks.stateful().items()} | {"job": this_job, "fits": fits}
         scaler = LossScaler(config.scales_loss)
-        self.state = TrainState(self.world, model, self.other_modules, optimizers, scaler, sums, self.new_sums(), more)
+        self.state = TrainState(self.world, model, self.other_modules, self.phases, scaler, sums, self.new_sums, more)
         self.writer = RunWriter(run, self.state, fits)
-        self.script = Script(self.writer, this_job, self.phases, config.sharded)
+        staging = Staging(self.state, self.phases, next(iter(phases.values())))
+        self.script = Script(self.writer, this_job, staging, config.sharded)
 
-        self.stages = Stages()
+        self.describer = Describer()
         self.fit_batch_size: int | None = None  # the latest fit's, for validation
         self.joined = False
 
-    def open_for_fit(self, given: Any, batch_size: int | None, shuffle: bool, val_batch_size: int | None) -> Source:
+    def begin_stage(self, optimizer: AnyOptimizer | None, schedule: Any) -> Callable[[], None]:
+        """Returns a function that takes it back."""
+        _move_state(optimizer)
+        return self.script.staging.begin(optimizer, schedule, is_retry=self.script.last_fit_raised)
+
+    def open_for_fit(
+        self, given: Any, batch_size: int | None, shuffle: bool | None, val_batch_size: int | None
+    ) -> Source:
         norms = any(module.training and modes.is_batch_norm(module) for module in self.state.model.modules())
-        context = Context(self._placement(), self.world, self.seed, True, bool(shuffle), no_lone_row=norms)
+        carries = bool(self.state.carries)
+        shuffle = not carries if shuffle is None else bool(shuffle)
+        context = Context(self._placement(), self.world, self.seed, True, shuffle, norms, in_sequence=carries)
         source = data.open_source(given, batch_size, context)
+        if source.weights is not None:
+            self.state.sums.check_takes_weights()
         self.fit_batch_size = val_batch_size or source.batch_size or self.fit_batch_size
         return source
 
     def open_for_reading(self, given: Any, batch_size: int | None, predicting: bool = False) -> Source:
         size = batch_size or self.fit_batch_size or self.script.loaded_batch_size or _READING_BATCH_SIZE
-        context = Context(self._placement(), self.world, self.seed, predicting=predicting)
-        return data.open_source(given, size if data.is_rows(given) else None, context)
+        carries = bool(self.state.carries) and not predicting
+        context = Context(self._placement(), self.world, self.seed, predicting=predicting, in_sequence=carries)
+        source = data.open_source(given, size if data.is_rows(given) else None, context)
+        if source.weights is not None:
+            self.new_sums().check_takes_weights()
+        return source
+
+    def open_splits(self, given: Any, batch_size: int | None, until_closed: ExitStack) -> dict[str, Source]:
+        """Validation data, by the names of its `Splits`. One set by itself has the name ""."""
+        sources = {}
+        for split, each in (given.sets if isinstance(given, Splits) else {"": given}).items():
+            try:
+                sources[split] = until_closed.enter_context(closing(self.open_for_reading(each, batch_size)))
+            except (TypeError, ValueError) as error:
+                if not split:
+                    raise
+                raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                    f"Split {split!r}: {error}"
+                ) from error
+        return sources
 
     def _placement(self) -> Placement:
         for phase in self.phases:
             phase.loss_fn.read_dtype()
         return Placement(self.world.device, self.phases[-1].loss_fn.data_dtype())
 
-    def check_headings(self, source: Source | None, remember: bool = False) -> None:
+    def check_headings(self, source: Source, remember: bool = False) -> None:
         if isinstance(source, Arrays):
             self.script.job.check_headings(source.columns.headings, remember)
 
@@ -118,10 +152,21 @@ class Parts:
         ]
 
     def evaluate(
-        self, readers: Sequence[Reader], source: Source, sums: MetricSums, stop: StopRequest | None
-    ) -> Figures | None:
+        self,
+        readers: Sequence[Reader],
+        splits: dict[str, Source],
+        sums: Mapping[str, MetricSums],
+        stop: StopRequest | None,
+    ) -> dict[str, Figures] | None:
+        """By split. In a fit, which has a `stop`, None if a signal came on the way."""
+        by_split = {}
         with self.evaluating():
-            return evaluate.evaluate(readers, source, self.config, sums, self.hooks, stop)
+            for split, source in splits.items():
+                figures = evaluate.evaluate(readers, source, self.config, sums[split], self.hooks, stop, split or None)
+                if figures is None:
+                    return None
+                by_split[split] = figures
+        return by_split
 
     @contextmanager
     def evaluating(self, sampling: bool = False) -> Iterator[None]:
@@ -130,7 +175,7 @@ class Parts:
         with ExitStack() as stack:
             stack.enter_context(modes.lock(model))
             stack.enter_context(self.on_device())
-            stack.enter_context(self.optimizer_modes.evaluating())
+            stack.enter_context(self.state.optimizer_modes.evaluating())
             stack.enter_context(modes.evaluating(nn.ModuleList(self.other_modules.values())))
             stack.enter_context(modes.evaluating(model, sampling and not self.state.modes.active))
             if self.world.size > 1:
@@ -146,16 +191,20 @@ class Parts:
             if self.config.sharded:
                 from canter.distributed import sharding
 
-                sharding.shard(self.state.model, list(self.state.optimizers.values()), self.world)
+                optimizers = [each for optimizer in self.state.optimizers.values() for each in members(optimizer)]
+                sharding.shard(self.state.model, optimizers, self.world)
         self.joined = True
 
     def on_device(self) -> Any:
         return torch.cuda.device(self.world.device) if self.world.device.type == "cuda" else nullcontext()
 
 
-def _bind(name: str, phase: Phase, model: nn.Module, preprocess: Any, alone: bool) -> BoundPhase:
-    loss_fn, schedule = LossFn(model, phase.loss, preprocess), schedules.bind(phase.schedule, phase.optimizer)
-    return BoundPhase(name, loss_fn, phase.optimizer, schedule, phase.every, alone)
+def _bind(name: str, phases: dict[str, Phase], model: nn.Module, preprocess: Any, device: torch.device) -> BoundPhase:
+    phase = phases[name]
+    loss_fn, schedule = LossFn(model, phase.loss, preprocess), scheduling.bind(phase.schedule, phase.optimizer)
+    return BoundPhase(
+        name, loss_fn, phase.optimizer, schedule, Carry(phase.loss, device), phase.every, len(phases) == 1
+    )
 
 
 def _other_modules(phases: dict[str, Phase], preprocess: Any) -> dict[str, nn.Module]:
@@ -166,11 +215,14 @@ def _other_modules(phases: dict[str, Phase], preprocess: Any) -> dict[str, nn.Mo
     return {name: module for name, module in named.items() if isinstance(module, nn.Module)}
 
 
-def _move(modules: list[nn.Module], optimizers: list[Optimizer], device: torch.device) -> None:
-    """Modules move in place, so optimizers keep their parameters, but their state must follow."""
+def _move(modules: list[nn.Module], device: torch.device) -> None:
     for module in modules:
         if any(tensor.device != device for tensor in [*module.parameters(), *module.buffers()]):
             module.to(device)
-    for optimizer in optimizers:
-        for p, entries in optimizer.state.items():
+
+
+def _move_state(optimizer: AnyOptimizer | None) -> None:
+    """Modules move in place, so an optimizer keeps its parameters, but its state must follow."""
+    for each in members(optimizer):
+        for p, entries in each.state.items():
             entries.update({k: v.to(p.device) for k, v in entries.items() if isinstance(v, Tensor) and v.dim()})

@@ -21,7 +21,7 @@ from canter.core.batches import MicroBatch
 from canter.core.stopwatch import Stopwatch
 from canter.distributed.world import World
 from canter.hooks import needs
-from canter.losses.function import LossOutput
+from canter.losses.results import LossOutput
 from canter.metrics.sums import Sums, add_sums, as_double, count_of, only_if, total_of
 from canter.optim import gradients
 
@@ -44,12 +44,15 @@ def train_step(
 
     # 1. Add up the gradients of this process's micro-batches.
     optimizer.zero_grad()
-    parts, rows, loss_is_sum = [], 0, False
+    parts: list[MicroBatchOutput] = []
+    rows, loss_is_sum = 0, False
     sums: Sums = {}  # of the loss and the metrics, each as a total and a count
     for number, micro_batch in enumerate(micro_batches, start=1):
         if micro_batch is None:  # the batch has fewer rows than there are processes
             model.sit_out(request)
             continue
+        if parts and parts[-1].carry is not None:  # a recurrent model goes on from its state after the last one
+            micro_batch = micro_batch._replace(carry=parts[-1].carry)
         part = backward(model, config, request, micro_batch, number == len(micro_batches))
         request.lap("backward")
         parts.append(part)
@@ -73,6 +76,8 @@ def train_step(
     verdict = update(optimizer, config, request, totals)
 
     # 6. Only a step that was applied counts towards the reported loss and metrics.
+    if verdict.norm is not None:
+        sums = sums | {f"norms:{model.name}": verdict.norm, f"steps:{model.name}": 1}
     model.add_to_sums(only_if(verdict.applied, sums))
     request.lap("update")
     return StepOutput(totals, verdict.succeeded, for_hooks, parts)
@@ -94,8 +99,8 @@ def forward_and_backward(
         weight = weight * result.count
     model.backward(micro_batch, result.loss, first_gradient(result.loss, weight, request), is_last)
 
-    for_hooks = needs.take_needs(micro_batch.batch, result.output, result.target, request.needs)
-    return MicroBatchOutput(model.measure(result), result.summed, for_hooks, result.facts.output)
+    for_hooks = needs.take_needs(micro_batch, result.output, result.target, request.needs)
+    return MicroBatchOutput(model.measure(result), result.summed, for_hooks, result.facts.plain(), result.carry)
 
 
 def first_gradient(loss: Tensor, weight: Any, request: "StepRequest") -> Tensor:
@@ -123,13 +128,13 @@ def clip_and_update(
     optimizer: "OptimizerOps", config: "StepConfig", request: "StepRequest", totals: "Totals"
 ) -> "Verdict":
     """The weights change only if the loss and every gradient are finite."""
-    size = clip(optimizer, config)
-    is_finite = abs(totals.total + config.number(size)) < math.inf
+    size = config.number(clip(optimizer, config))
+    is_finite = abs(totals.total + size) < math.inf
     is_empty = totals.count == 0  # such a step has nothing to apply, but counts as a step like any other
     succeeded = optimizer.unless_failed_before(is_finite | is_empty)
     applied = succeeded & (totals.count > 0)
     optimizer.step(applied, request, totals)
-    return Verdict(applied, succeeded)
+    return Verdict(applied, succeeded, norm=None if config.clip is None else size)
 
 
 def clip(optimizer: "OptimizerOps", config: "StepConfig") -> Any:
@@ -242,7 +247,8 @@ class MicroBatchOutput(NamedTuple):
     sums: Sums
     loss_is_sum: bool  # the loss is a sum over its count, not a mean
     for_hooks: dict[str, Any]
-    output_kind: str | None  # what the loss showed the model's output to be, such as "logits"
+    facts: tuple[Any, ...]  # what the loss showed of the model's output, such as that it is logits
+    carry: Any
 
 
 class Totals(NamedTuple):
@@ -266,6 +272,7 @@ class Totals(NamedTuple):
 class Verdict(NamedTuple):
     applied: Any  # the weights were updated
     succeeded: Any  # nothing was NaN or infinite
+    norm: Any = None  # of the gradients before clipping, if they were clipped
 
 
 class StepOutput(NamedTuple):

@@ -2,8 +2,11 @@
 
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from canter import arguments as checks
-from canter import evaluate, fit
 from canter.arguments import FitArguments
 from canter.core import seeds
 from canter.core.errors import check_counts
@@ -21,9 +23,13 @@ from canter.data.source import Source
 from canter.display.pipe import Pipe
 from canter.distributed import world as worlds
 from canter.execution.plan import Plan
+from canter.fitting import fit
 from canter.history.records import Figures, History, Record
 from canter.hooks.base import Hook, Hooks
+from canter.optim.joint import Joint
 from canter.parts import Parts
+from canter.passes import predict
+from canter.passes.inputs import Inputs
 from canter.runs import loading, saves
 from canter.runs.folder import Run, find_save
 from canter.step import StepConfig
@@ -35,8 +41,9 @@ class Trainer:
     model       Any `nn.Module`. It is moved to `device`, and stays yours.
     loss        A criterion `(output, target)`, a `canter.Objective`, a dict of `canter.Phase`, or None if the model
                 returns its own loss.
-    optimizer   Any `torch.optim.Optimizer`. Without one the trainer can evaluate and predict.
-    schedule    `canter.per_step(s)`, `canter.per_epoch(s)`, or one of `canter.schedules`.
+    optimizer   Any `torch.optim.Optimizer`, or a list of them. Without one the trainer can evaluate and predict.
+    schedule    `canter.per_step(s)`, `canter.per_epoch(s)`, one of `canter.schedules`, or a function from the step to
+                the rate. With a list of optimizers, also a list.
     metrics     By name: `canter.metrics`, torchmetrics objects, or functions `(output, target)` that give a mean.
     hooks       `canter.Hook` instances, called in order.
     preprocess  A function or module applied to the inputs of every batch. It is never trained.
@@ -56,7 +63,7 @@ class Trainer:
         self,
         model: nn.Module,
         loss: Any = None,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         schedule: Any = None,
         metrics: Mapping[str, Any] | None = None,
@@ -73,7 +80,7 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         checks.check_settings(accumulate, clip, seed, precision, compile, preprocess)
-        metrics, model, self._optimizer = checks.metrics(metrics), checks.bare(model), optimizer
+        metrics, model, self._has_phases = checks.metrics(metrics), checks.bare(model), isinstance(loss, Mapping)
         phases, all_hooks = checks.phases(model, loss, optimizer, schedule), Hooks(hooks, self)
         world = worlds.join(worlds.pick_device(device))
         config = StepConfig(
@@ -105,7 +112,7 @@ class Trainer:
         if name in _ARGUMENTS:
             raise AttributeError(
                 f"trainer.{name} cannot be assigned: it is fixed when the trainer is built. Build a new Trainer on the "
-                "same model, or change the optimizer in place through its param_groups or add_param_group."
+                "same model, give fit an optimizer= or a schedule=, or change the optimizer through its param_groups."
             )
         super().__setattr__(name, value)
 
@@ -114,8 +121,10 @@ class Trainer:
         return self._parts.state.model
 
     @property
-    def optimizer(self) -> Optimizer | None:
-        return self._optimizer
+    def optimizer(self) -> Optimizer | list[Optimizer] | None:
+        """The one in use, which a stage may have given. With phases, None."""
+        optimizer = None if self._has_phases else self._parts.phases[0].optimizer
+        return list(optimizer.members) if isinstance(optimizer, Joint) else optimizer
 
     @property
     def step(self) -> int:
@@ -164,13 +173,17 @@ class Trainer:
         epochs: int | None = None,
         steps: int | None = None,
         batch_size: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         validate_every: int | None = None,
         **options: Any,
     ) -> History:
         """Train until the run has `epochs` or `steps` in total; with neither, until it is stopped.
 
         batch_size      For data given as rows. On several processes it is the size over all of them.
+        shuffle         For data given as rows. By default they are shuffled, unless the objective has a carry.
+        optimizer, schedule
+                        Begin a stage with these. Its schedule spans that stage alone.
+        validate_first  Also validate before the first step.
         validate_every  Steps between records. By default there is one at each epoch's end.
         val_batch_size  For validation data given as rows; by default the training batch size.
         best, best_mode The figure that decides the best weights ("val/loss"), and "min" or "max" if its name leaves
@@ -190,7 +203,11 @@ class Trainer:
 
     def _begin(self, arguments: FitArguments, yields: bool) -> Iterator[Record]:
         self._close()
-        if any(phase.optimizer is None for phase in self._parts.phases):
+        if self._has_phases and (arguments.optimizer is not None or arguments.schedule is not None):
+            raise ValueError("With phases, each canter.Phase holds its own optimizer and schedule: give fit neither.")
+        if arguments.optimizer is not None:
+            arguments = replace(arguments, optimizer=checks.as_optimizer(arguments.optimizer, self.model))
+        elif any(phase.optimizer is None for phase in self._parts.phases):
             raise ValueError("fit needs an optimizer: Trainer(model, loss, torch.optim.Adam(model.parameters())).")
         records = fit.fit(self._parts, arguments, yields)
         self._open.add(records)
@@ -203,32 +220,74 @@ class Trainer:
         _close_all(self._open)
 
     def evaluate(self, data: Any, batch_size: int | None = None) -> Figures:
-        """The mean loss and the metrics over all of `data`."""
+        """The mean loss and the metrics over all of `data`, or over each of its `Splits`."""
+        check_counts(batch_size=batch_size)
         parts = self._parts
-        with self._reading(data, batch_size, predicting=False) as source:
-            figures = parts.evaluate(parts.readers(), source, parts.new_sums(), None)
-        assert figures is not None  # only a fit's validation can be cut short
+        parts.join_processes()
+        with ExitStack() as until_the_end:
+            splits = parts.open_splits(data, batch_size, until_the_end)
+            for source in splits.values():
+                self._check_weights_for(source)
+            by_split = parts.evaluate(parts.readers(), splits, defaultdict(parts.new_sums), None)
+        assert by_split is not None  # only a fit's validation can be cut short
+        figures = Figures.of_splits(by_split)
         if parts.hooks.by_call["on_eval"]:
             with seeds.borrowed(self.device):
                 parts.hooks.call("on_eval", figures=figures)
         return figures
 
-    def predict(self, data: Any, batch_size: int | None = None) -> Any:
-        """The model's outputs for these inputs, on the CPU and in order. Outputs of differing lengths are a list."""
-        parts = self._parts
-        with self._reading(data, batch_size, predicting=True) as source, parts.evaluating(sampling=True):
-            return evaluate.predict(parts.readers()[0], source, parts.config)
+    def predict(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        stream: bool = False,
+        *,
+        inputs: Sequence[int | str] | None = None,
+    ) -> Any:
+        """The model's outputs, on the CPU and in order. Outputs of differing lengths are a list.
 
-    @contextmanager
-    def _reading(self, data: Any, batch_size: int | None, predicting: bool) -> Iterator[Source]:
+        Labels, ids and file names in the data are passed over. `inputs` lists the positions or keys of the parts that
+        go into the model, where that is not plain. With `stream`, it returns an iterator of each batch's outputs.
+        """
         check_counts(batch_size=batch_size)
         parts = self._parts
+        source, chosen = self._open_inputs(data, batch_size, inputs)
+        job, evaluating = (parts.readers()[0], source, parts.config, chosen), partial(parts.evaluating, sampling=True)
+        if stream:
+            return predict.batch_by_batch(*job, evaluating)
+        with closing(source), evaluating():
+            return predict.all_at_once(*job)
+
+    def export(self, path: str | PathLike[str], example: Any, *, inputs: Sequence[int | str] | None = None) -> None:
+        """Write `preprocess` and the model, in eval mode, as a `torch.export` file that takes any batch size.
+
+        `example` is some data, as for `predict`. None of it goes into the file.
+        """
+        from canter.passes.export import export
+
+        parts = self._parts
+        if parts.config.sharded:
+            raise ValueError("A sharded model cannot be exported. Load the run on one process, and export it there.")
+        source, chosen = self._open_inputs(example, None, inputs)
+        with closing(source), parts.evaluating(), torch.no_grad(), seeds.borrowed(self.device):
+            source.start(0)
+            first = source.take(1)[0] or source.spare()
+            place = Path(path).expanduser().absolute()
+            parts.world.lead(lambda: export(parts.phases[0].loss_fn, chosen.of(first.batch), place))
+
+    def _open_inputs(self, data: Any, batch_size: int | None, named: Any) -> tuple[Source, Inputs]:
+        parts, loss_fn = self._parts, self._parts.phases[0].loss_fn
         parts.join_processes()
-        with closing(parts.open_for_reading(data, batch_size, predicting)) as source:
-            with self._noting() if parts.script.weights == "initial" and parts.writer.run else nullcontext():
-                loading.refuse_other_weights(parts.script, source)
-            parts.check_headings(source)
-            yield source
+        inputs = Inputs(self.model, loss_fn.preprocess, parts.state.batch_form if loss_fn.has_criterion else [], named)
+        source = parts.open_for_reading(inputs.narrow(data), batch_size, predicting=True)
+        self._check_weights_for(source)
+        return source, inputs
+
+    def _check_weights_for(self, source: Source) -> None:
+        parts = self._parts
+        with self._noting() if parts.script.weights == "initial" and parts.writer.run else nullcontext():
+            loading.refuse_other_weights(parts.script, source)
+        parts.check_headings(source)
 
     def _noting(self) -> Any:
         """A context in which canter's messages are printed, as they are during a fit."""

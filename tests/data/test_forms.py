@@ -256,8 +256,8 @@ def test_a_single_output_with_the_wrong_loss_or_labels(loss, labels, words):
 
 
 def test_an_error_inside_the_model_describes_the_batch():
-    with pytest.raises(TypeError, match=r"(?s)float32\[22, 4\], int64\[22\].*no targets"):
-        trainer().predict((X, Y))
+    with pytest.raises(TypeError, match=r"(?s)float32\[22, 4\], int64\[22\].*inputs="):
+        trainer().predict((X, Y), inputs=[0, 1])
     with pytest.raises(TypeError, match=r"canter\.Batches"):
         trainer().fit([(X[0], 1)], epochs=1)
 

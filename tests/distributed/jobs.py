@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from support import Scale, classes, figures, hook, mean_of_model, mlp, sgd, trainer
+from support import Recurrent, Scale, classes, figures, hook, mean_of_model, mlp, sgd, trainer
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -143,6 +143,39 @@ def different_rows(folder):
         trainer().fit(classes(seed=RANK), epochs=1, batch_size=4)
     except ValueError as error:
         return str(error)
+
+
+def two_stages(run_dir=None, stop=None, **options):
+    """Weights, splits, a whole metric and two optimizers."""
+    model = mlp().double()
+    weights = torch.arange(23) % 4
+    hooks = [hook(on_step=lambda t, e: t.step == stop and t.stop())]
+    fitted = trainer(model, metrics={"auc": canter.metrics.ROCAUC()}, hooks=hooks, clip=0.5, run_dir=run_dir, **options)
+    train = canter.Batches(DATA, 6, weights=weights)
+    val = canter.Splits(plain=DATA, weighted=canter.Batches(DATA, 5, weights=weights))
+    fitted.fit(train, val, epochs=1, validate_first=True)
+    optimizers = [sgd(model[0], momentum=0.5), torch.optim.Adam(model[2].parameters())]
+    fitted.fit(train, val, epochs=3, optimizer=optimizers, schedule=canter.schedules.OneCycle())
+    return summary(fitted) | {"stream": torch.cat(list(fitted.predict(DATA, 4, stream=True)))}
+
+
+def carried(run_dir=None, stop=None):
+    torch.manual_seed(0)
+    model, text = Recurrent().double(), torch.randint(5, (6, 4, 4))
+    hooks = [hook(on_step=lambda t, e: t.step == stop and t.stop())]
+    fitted = trainer(model, canter.Objective(Recurrent.loss, carry=None), hooks=hooks, run_dir=run_dir)
+    fitted.fit(canter.Precut(text), canter.Precut(text[:3]), epochs=2)
+    return summary(fitted)
+
+
+def features(folder):
+    return [two_stages(), carried()]
+
+
+def features_resumed(folder):
+    for job in (two_stages, carried):
+        job(folder / job.__name__, stop=7)
+    return [job(folder / job.__name__) for job in (two_stages, carried)]
 
 
 def restart(folder):

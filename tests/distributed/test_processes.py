@@ -14,6 +14,7 @@ import canter
 from canter.runs import reader
 
 JOBS = ROOT / "tests/distributed/jobs.py"
+FEATURES = "features", "features_resumed"
 
 
 def launch(size, folder, *names, restarts=0):
@@ -30,10 +31,13 @@ def launch(size, folder, *names, restarts=0):
 
 
 def test_any_number_of_processes_gives_one_result(tmp_path):
-    ((one,), _), (two, _) = launch(1, tmp_path, "same"), launch(2, tmp_path, "same", "begin")
+    ((one,), _), (two, _) = launch(1, tmp_path, "same", "features"), launch(2, tmp_path, "same", "begin", *FEATURES)
     three, _ = launch(3, tmp_path, "same", "go_on")
     for process in two + three:
         torch.testing.assert_close(process["same"], one["same"], rtol=1e-6, atol=1e-8)
+    for process in two:
+        torch.testing.assert_close(process["features"], one["features"], rtol=1e-6, atol=1e-8)
+        torch.testing.assert_close(process["features_resumed"], process["features"], rtol=0, atol=0)
     torch.testing.assert_close(three[0]["go_on"], [one["same"][0]] * 2, rtol=1e-6, atol=1e-8)
     torch.testing.assert_close(canter.read_weights(tmp_path / "moved-sharded"), one["same"][0]["weights"])
     assert {path.suffix for path in tmp_path.glob("moved-sharded/saves/*/**/*") if path.is_file()} == {

@@ -515,7 +515,7 @@ def keys(value, depth):
 def test_a_save_has_the_keys_of_the_stored_format(tmp_path):
     """Otherwise the format has changed, and needs a new number and a migration."""
     trainer(preprocess=torch.nn.Identity(), run_dir=tmp_path).fit(classes(), classes(), steps=4, batch_size=8)
-    now, stored = (saves.read(find_save(folder)) for folder in (tmp_path, ROOT / "tests/runs/format-3"))
+    now, stored = (saves.read(find_save(folder)) for folder in (tmp_path, ROOT / "tests/runs/format-4"))
     for part in ("progress", "best", "job", "scaler", "model", "modes", "optimizer:loss"):
         assert keys(now[part], 1) == keys(stored[part], 1)
     assert keys(now["progress"]["window"], 1) == keys(stored["progress"]["window"], 1)

@@ -252,7 +252,7 @@ def test_a_loader_that_goes_on_in_mid_epoch_leaves_the_users_streams():
 
 
 def format_two(folder, epochs):
-    """The script behind tests/runs/format-2 and -3, whose second fit was stopped at step 12. Keep it so."""
+    """The script behind tests/runs/format-2 to -4, whose second fit was stopped at step 12. Keep it so."""
     x = torch.arange(80.0).view(20, 4).sin()
     data, model = ((x * 64).round() / 64, torch.arange(20) % 3), mlp(nn.BatchNorm1d(8))
     model[0].requires_grad_(False)
@@ -272,7 +272,7 @@ def format_two(folder, epochs):
     return between, figures(fitted.history), copy.deepcopy(model.state_dict())
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_run_opens_whole_and_goes_on(version, tmp_path):
     shutil.copytree(ROOT / f"tests/runs/format-{version}", tmp_path / "run")
     torch.testing.assert_close(format_two(tmp_path / "run", 4), format_two(None, 4), rtol=1e-3, atol=1e-3)

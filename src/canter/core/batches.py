@@ -8,12 +8,20 @@ from torch.nn.utils.rnn import PackedSequence
 
 from canter.core import nested
 
+NO_TENSOR = -1
+
 
 class MicroBatch(NamedTuple):
     """What goes through the model at once: one process's part of one batch."""
 
     batch: Any
     told_rows: int | None = None  # set where the data source knows the rows, and the batch's shapes say otherwise
+    weights: Tensor | None = None  # one for each row
+    carry: Any = None  # what the objective handed on from the batch before
+
+    def data_tensors(self) -> list[Tensor]:
+        """Those that come from the data, in the order that they have among all of its tensors."""
+        return nested.tensors(self.batch) + ([] if self.weights is None else [self.weights])
 
     @property
     def rows(self) -> int:
@@ -35,6 +43,11 @@ def target_of(batch: Any) -> Any:
     return batch[-1] if has_target(batch) else None
 
 
+def form(batch: Any) -> list[int]:
+    """How many dimensions each part of a batch that ends in a target has."""
+    return [part.dim() if isinstance(part, Tensor) else NO_TENSOR for part in batch] if has_target(batch) else []
+
+
 def rows(batch: Any) -> int | None:
     """How many rows a batch has by its shapes, or None if they leave that open."""
     if isinstance(batch, Tensor):
@@ -49,8 +62,9 @@ def rows(batch: Any) -> int | None:
     return rows(batch["labels"]) if isinstance(batch, Mapping) and isinstance(batch.get("labels"), Tensor) else None
 
 
-def rows_for_loss(batch: Any, told_rows: int | None) -> int:
-    count = told_rows or rows(batch)
+def rows_for_loss(micro_batch: MicroBatch) -> int:
+    batch, weights = micro_batch.batch, micro_batch.weights
+    count = (micro_batch.told_rows or rows(batch)) if weights is None else weights.shape[0]
     if count is None:
         raise ValueError(
             f"The loss is a mean over the batch's rows, but the shapes in {nested.sketch(batch)} do not say how many "

@@ -30,6 +30,10 @@ class RunError(RuntimeError):
     """A run folder or a save is in use, damaged, foreign, or belongs to another job."""
 
 
+class ExportError(RuntimeError, ValueError):
+    """torch cannot export the model for every batch size."""
+
+
 class PeerError(RuntimeError):
     """Another process of the job died or stopped answering."""
 

@@ -32,6 +32,8 @@ class Progress:
     has_closing_record: bool = False
     # The caller of `iterate` has not come back from the last record, so a resumed run yields it again.
     record_pending: bool = False
+    # The fit is to validate before its first step, and has not yet.
+    opening_pending: bool = False
 
     @property
     def needs_record(self) -> bool:
@@ -88,6 +90,9 @@ class Progress:
     def set_record_pending(self, pending: bool) -> None:
         self.record_pending = pending
 
+    def set_opening_pending(self, pending: bool) -> None:
+        self.opening_pending = pending
+
     def state_dict(self) -> dict[str, Any]:
         interval = self.interval
         return {
@@ -99,6 +104,7 @@ class Progress:
             "owed": self.events_pending,
             "closed": self.has_closing_record,
             "unseen": self.record_pending,
+            "opening": self.opening_pending,
             "rates": self.rates,
             "window": {
                 "steps": interval.steps,
@@ -112,5 +118,5 @@ class Progress:
         self.step, self.epoch, self.attempts = state["step"], state["epoch"], state["attempts"]
         self.samples, self.skips_in_a_row, self.rates = state["samples"], state["streak"], state["rates"]
         self.events_pending, self.has_closing_record = state["owed"], state["closed"]
-        self.record_pending, window = state["unseen"], state["window"]
+        self.record_pending, self.opening_pending, window = state["unseen"], state["opening"], state["window"]
         self.interval = Interval(window["steps"], window["samples"], window["skipped"], window["seconds"])

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from canter.data import orders
+from canter.data import orders, weights
 from canter.data.collate import collate
 from canter.data.columns import Columns, holds_arrays
-from canter.data.options import Batches, Precut
-from canter.data.rows import Arrays, Loading, Records
+from canter.data.options import Batches, Precut, Splits
+from canter.data.rows import Arrays, Loading, Records, Rows
 from canter.data.source import Context, Source
 from canter.data.streams import Stream
 
@@ -30,6 +30,8 @@ def is_rows(data: Any) -> bool:
 
 
 def open_source(data: Any, batch_size: int | None, context: Context) -> Source:
+    if isinstance(data, Splits):
+        raise TypeError("canter.Splits is for validation and evaluate, and its sets cannot be Splits themselves.")
     if isinstance(data, (str, bytes, PathLike)) or not (
         is_rows(data) or isinstance(data, (Iterable, Batches, Precut)) or callable(data)
     ):
@@ -76,10 +78,15 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
     counted = rows if columns is None else columns
     measure = partial(_lengths, counted, options.lengths) if options.lengths is not None and context.shuffle else None
     order = orders.Order(counted, options.size, context, options.drop_last and context.training, measure)
+    source: Rows
     if columns is not None:
-        return Arrays(data, context, order, columns, options.transform)
-    loading = Loading(rows, options.collate or partial(collate, pad=options.pad), options.transform)
-    return Records(data, context, order, loading, {"num_workers": options.workers})
+        source = Arrays(data, context, order, columns, options.transform)
+    else:
+        loading = Loading(rows, options.collate or partial(collate, pad=options.pad), options.transform)
+        source = Records(data, context, order, loading, {"num_workers": options.workers})
+    if options.weights is not None and not context.predicting:
+        source.weights = weights.read(options.weights, rows, len(counted)).to(context.placement.device)
+    return source
 
 
 def _lengths(rows: Any, given: Any) -> torch.Tensor:

@@ -124,7 +124,7 @@ class _Vectors:
         if len(shapes) > 1:
             raise ValueError(f"{name} has rows of different lengths. Use canter.Batches(rows, size, pad=0).")
         self.values, self.shape = values, (len(values), *shapes.pop())
-        self.dtype = np.result_type(*{_numbers(value, name).dtype for value in values})
+        self.dtype = np.result_type(*{as_numbers(value, name).dtype for value in values})
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return np.array([np.asarray(value) for value in self.values[index]], self.dtype)
@@ -138,7 +138,7 @@ def _lacks_values(values: Any) -> bool:
     return bool(missing() if callable(missing) else missing)
 
 
-def _numbers(values: Any, name: str, vectors: bool = False) -> Any:
+def as_numbers(values: Any, name: str, vectors: bool = False) -> Any:
     if _lacks_values(values):
         raise ValueError(f"{name} has missing values. Fill them or drop those rows.")
     if isinstance(values, list) and values and isinstance(values[0], np.ma.MaskedArray):
@@ -168,7 +168,7 @@ def _column(values: Any, name: str) -> Any:
     if (headings := headings_of(values)) is not None:
         is_pandas = hasattr(values, "iloc")
         named = values.items() if is_pandas else ((label, values[label]) for label in headings)
-        parts = [_numbers(part, f"Column {label!r} of {name}") for label, part in named]
+        parts = [as_numbers(part, f"Column {label!r} of {name}") for label, part in named]
         if not parts:
             raise ValueError(f"{name} has no columns.")
         if not is_pandas or not np.may_share_memory(values.iloc[:2].to_numpy(), parts[0]):
@@ -177,7 +177,7 @@ def _column(values: Any, name: str) -> Any:
         raise ValueError(
             f"{name} is a list of tensors. Stack them, or make rows: canter.Batches(list(zip(x, y)), size, pad=0)."
         )
-    array = values.detach() if isinstance(values, Tensor) else _numbers(values, name, vectors=True)
+    array = values.detach() if isinstance(values, Tensor) else as_numbers(values, name, vectors=True)
     if not array.shape:
         raise ValueError(f"{name} is a single value, not an array of rows.")
     array = _tensor(array) if isinstance(array, np.ndarray) and _viewable(array) else array
@@ -211,7 +211,7 @@ class Columns:
         if len(set(lead)) > 1 or len(lead[0]) != 1 + precut:
             found = ", ".join(f"{name} has {' × '.join(map(str, sizes))}" for name, sizes in zip(given, lead))
             raise ValueError(f"The arrays must have the same length{' as steps × batch' * precut}, but {found}.")
-        _check_indexes({name: values.index for name, values in given.items() if hasattr(values, "iloc")})
+        check_indexes({name: values.index for name, values in given.items() if hasattr(values, "iloc")})
         # A lone input is named as the first of a tuple, so that `predict` and `fit` agree.
         places = {name: name if isinstance(data, tuple) else name.replace("data", "data[0]", 1) for name in given}
         self.headings = {places[name]: heads for name, values in given.items() if (heads := headings_of(values))}
@@ -275,7 +275,7 @@ def _rows(array: Any, index: Tensor) -> Any:
     return np.ascontiguousarray(array[index.numpy()])
 
 
-def _check_indexes(indexes: dict[str, Any]) -> None:
+def check_indexes(indexes: dict[str, Any]) -> None:
     """Rows pair by position. If two pandas indexes pair them otherwise, one of the two was not meant."""
     names = list(indexes)
     for name in names[1:]:

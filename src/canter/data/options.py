@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from canter.core.errors import check_counts
+from canter.history.wording import NO_SPLITS
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Batches:
     pad         Pad sequences with this value, or with a tuple or dict of values shaped like a row.
     lengths     Each row's length, or a function of the row. Shuffled batches then hold rows of like length.
     transform   A function of each batch, such as an augmentation.
+    weights     One for each row, in the loss and the metrics, as scikit-learn's `sample_weight`.
     """
 
     rows: Any
@@ -30,6 +32,7 @@ class Batches:
     pad: Any = None
     lengths: Sequence[int] | Callable[[Any], int] | None = None
     transform: Callable[[Any], Any] | None = None
+    weights: Any = None
 
     def __post_init__(self) -> None:
         check_counts(size=self.size)
@@ -43,6 +46,21 @@ class Precut:
     """Arrays already cut into batches, shaped steps × batch × …. Shuffling reorders whole batches."""
 
     arrays: Any
+
+
+class Splits:
+    """Several validation sets by name: `Splits(near=a, far=b)`. Their figures are "near/loss" and so on."""
+
+    def __init__(self, /, **sets: Any) -> None:
+        if not sets:
+            raise ValueError("Splits needs at least one set: canter.Splits(near=a, far=b).")
+        for name in sets:
+            if name in NO_SPLITS or not name or "/" in name:
+                raise ValueError(
+                    f'A split cannot be named {name!r}. Its name must have no "/", and these are reserved for other '
+                    f"figures: {', '.join(NO_SPLITS)}."
+                )
+        self.sets = sets
 
 
 def standardize(x: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ class Rows(Source):
     def _cut(self) -> Cuts:
         cuts = self.order.cuts(self.epoch, self.round)
         self.length = len(cuts)
+        if self.weights is not None and len(self.weights) != self.order.rows:
+            raise ValueError(f"The data now has {self.order.rows} rows, but there are {len(self.weights)} weights.")
         return cuts
 
     def row_order(self) -> Tensor | None:
@@ -61,7 +63,7 @@ class Rows(Source):
     def take(self, count: int) -> list[MicroBatch | None]:
         micro_batches = [self._fetch(at) for at in range(self.position, min(self.position + count, len(self.cuts)))]
         self.skip(len(micro_batches))
-        return micro_batches
+        return self._note_form(micro_batches)
 
     def skip(self, count: int) -> None:
         self.position += count
@@ -69,6 +71,33 @@ class Rows(Source):
 
     def _fetch(self, position: int) -> MicroBatch | None:
         raise NotImplementedError
+
+    def _sample(self, index: Tensor) -> MicroBatch:
+        """The batch of these rows, outside the epoch's order."""
+        raise NotImplementedError
+
+    def spare(self) -> MicroBatch:
+        return self._sample(self.cuts.index[:2])
+
+    def first_and_last(self) -> list[MicroBatch]:
+        shares = [share for at in (0, len(self.cuts) - 1) if (share := self.share(at)) is not None]
+        return [self._sample(share) for share in {len(share): share for share in shares}.values()]
+
+    def _weighted(self, micro_batch: MicroBatch, index: Tensor) -> MicroBatch:
+        if self.weights is None:
+            return micro_batch
+        if micro_batch.rows != len(index):
+            raise ValueError(
+                f"{len(index)} rows with weights became a batch of {micro_batch.rows}. With weights, a collate "
+                "function or a transform must keep each row, in its place."
+            )
+        return micro_batch._replace(weights=self.weights[index])
+
+    def describe(self, budget: int) -> dict[str, Any]:
+        of_weights = (
+            {} if self.weights is None else {"data.weights": fingerprint.of_arrays([self.weights], self.weights.nbytes)}
+        )
+        return self.order.describe() | of_weights
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
@@ -90,7 +119,7 @@ class Arrays(Rows):
     ) -> None:
         super().__init__(data, context, order)
         self.columns, self.transform = columns, transform
-        self.ahead: list[Any] = []
+        self.ahead: list[MicroBatch] = []
         self.promised = 0
         self.may_draw = transform is not None or isinstance(order, orders.LoaderOrder)
         columns.keep_on_device()
@@ -104,24 +133,26 @@ class Arrays(Rows):
             else cuts
         )
 
-    def expect(self, batches: int) -> None:
-        self.ahead, self.promised = [], self.position + batches
+    def expect(self, count: int) -> None:
+        self.ahead, self.promised = [], self.position + count
 
     def _fetch(self, position: int) -> MicroBatch | None:
         if not self.ahead and self.transform is None and self.context.world.size == 1:
             self._gather_ahead(position)
         if self.ahead:
-            return MicroBatch(self.ahead.pop())
+            return self.ahead.pop()
         index = self.share(position)
-        return None if index is None else MicroBatch(self._batch(index, position))
+        return None if index is None else self._weighted(MicroBatch(self._batch(index, position)), index)
 
     def _gather_ahead(self, position: int) -> None:
         """A small batch costs little more than its calls, so one call gathers many."""
         size = int(self.cuts.bounds[1])
         count = min(self.promised - position, self.cuts.even - position, _BLOCK // (size * self.columns.row_bytes))
         if count > 3 and not any(getattr(array, "is_sparse", False) for array in self.columns.arrays):
-            block = nested.leaves(self.columns.gather(self.cuts.index[position * size : (position + count) * size]))
-            self.ahead = [*map(self.columns.batch, zip(*(part.unsafe_split(size) for part in block)))][::-1]
+            index = self.cuts.index[position * size : (position + count) * size]
+            parts = [part.unsafe_split(size) for part in nested.leaves(self.columns.gather(index))]
+            weights = [None] * count if self.weights is None else self.weights[index].unsafe_split(size)
+            self.ahead = [MicroBatch(self.columns.batch(each), None, w) for *each, w in zip(*parts, weights)][::-1]
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
@@ -143,16 +174,18 @@ class Arrays(Rows):
     def peek(self, ahead: int = 0) -> MicroBatch:
         """The next batch, or a later one. It stays unread."""
         start, stop = self.cuts.bounds[self.position + ahead :][:2].tolist()
-        return MicroBatch(self.columns.gather(self.cuts.index[start:stop]))
+        micro_batch = self._sample(self.cuts.index[start:stop])
+        self._note_form([micro_batch])
+        return micro_batch
 
-    def spare(self) -> MicroBatch:
-        return MicroBatch(self._batch(self.cuts.index[:2], 0))
+    def _sample(self, index: Tensor) -> MicroBatch:
+        return self._weighted(MicroBatch(self._batch(index, 0)), index)
 
     def label_range(self) -> tuple[float, float] | None:
         return self.columns.label_range() if self.transform is None else None
 
     def describe(self, budget: int) -> dict[str, Any]:
-        return self.order.describe() | {"data": fingerprint.of_arrays(self.columns.host, budget)}
+        return super().describe(budget) | {"data": fingerprint.of_arrays(self.columns.host, budget)}
 
 
 class Loading(Dataset[Any]):
@@ -233,7 +266,10 @@ class Records(Rows):
     def _fetch(self, position: int) -> MicroBatch | None:
         index = self.share(position)
         batch = self._from_workers() if self.settings["num_workers"] else self.loading[self._job(position)]
-        return None if index is None else batches.collated(nested.apply(self.context.placement.put, batch), len(index))
+        return None if index is None else self._placed(batch, index)
+
+    def _placed(self, batch: Any, index: Tensor) -> MicroBatch:
+        return self._weighted(batches.collated(nested.apply(self.context.placement.put, batch), len(index)), index)
 
     def _from_workers(self) -> Any:
         if self.loader is None:
@@ -250,8 +286,8 @@ class Records(Rows):
             self.arriving = iter(self.loader)
         return next(self.arriving)
 
-    def spare(self) -> MicroBatch:
-        return MicroBatch(nested.apply(self.context.placement.put, self.loading[0, self._keys(self.cuts.index[:2])]))
+    def _sample(self, index: Tensor) -> MicroBatch:
+        return self._placed(self.loading[0, self._keys(index)], index)
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
@@ -264,4 +300,4 @@ class Records(Rows):
         self.arriving = self.loader = None
 
     def describe(self, budget: int) -> dict[str, Any]:
-        return self.order.describe() | {"data": fingerprint.of_dataset(self.loading.dataset, budget)}
+        return super().describe(budget) | {"data": fingerprint.of_dataset(self.loading.dataset, budget)}

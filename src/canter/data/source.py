@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from canter.core import seeds
+from torch import Tensor
+
+from canter.core import batches, seeds
 from canter.core.batches import MicroBatch
 from canter.data.columns import Placement
 from canter.distributed.world import World
@@ -20,6 +22,7 @@ class Context:
     shuffle: bool = False
     no_lone_row: bool = False  # BatchNorm cannot train on one row, so a lone last row joins the batch before it
     predicting: bool = False  # every row must come, in a known order, and draws come from the user's own streams
+    in_sequence: bool = False  # state is carried from each batch to the next, so no process may miss one
 
     def seed_for(self, use: seeds.Use, *place: int) -> int:
         return seeds.derive(self.seed, use, self.training, *place)
@@ -36,11 +39,13 @@ class Source:
     batch_size: int | None = None
     may_draw = True  # whether reading it runs code of the user's
     may_change_as_read = False  # what `describe` sees of it
+    weights: Tensor | None = None  # of its rows
 
     def __init__(self, data: Any, context: Context) -> None:
         self.data, self.context = data, context
         self.epoch = self.position = 0
         self.over = False  # the epoch's batches are used up
+        self.form: list[int] | None = None  # of its first batch
         self.restart = 0  # the step at which this data took over an epoch that other data had begun
 
     @property
@@ -52,12 +57,21 @@ class Source:
         """Up to `count` micro-batches: fewer at the end of the epoch."""
         raise NotImplementedError
 
-    def expect(self, batches: int) -> None:
+    def _note_form(self, micro_batches: list[MicroBatch | None]) -> list[MicroBatch | None]:
+        if self.form is None and micro_batches and micro_batches[0] is not None:
+            self.form = batches.form(micro_batches[0].batch)
+        return micro_batches
+
+    def expect(self, count: int) -> None:
         """This many batches will be taken in a row, with no hook between them that could change the data."""
 
     def spare(self) -> MicroBatch:
         """Any batch, for a process that has no share but must go through a sharded model's motions."""
         raise NotImplementedError
+
+    def first_and_last(self) -> list[MicroBatch]:
+        """Batches as large as an epoch's first and last, if they can be had without reading on. One, if alike."""
+        return []
 
     def describe(self, budget: int) -> dict[str, Any]:
         """What tells this data from other data, reading about `budget` bytes of each array."""

@@ -42,7 +42,7 @@ class Stream(Source):
     def take(self, count: int) -> list[MicroBatch | None]:
         position = self.position
         try:
-            return self._take(count)
+            return self._note_form(self._take(count))
         except Exception:
             # The place stays true, so that it can be saved. The stream's own state may be past it.
             self.position, self.over, self.iterator, self.held = position, False, None, []
@@ -139,6 +139,11 @@ class Stream(Source):
         if rows and rows_first and (stock or not all(leaf.shape[1:2] == (size,) for leaf in leaves if leaf.dim() > 1)):
             start, stop = world.part(rows)
             return nested.apply(lambda leaf: leaf[start:stop], batch) if stop > start else None
+        if self.context.in_sequence:
+            raise ValueError(
+                "With a carry, each process needs its rows of every batch, but ready batches go whole to one process. "
+                "Give canter.Precut or a DataLoader, or give each process its own batches."
+            )
         if self.context.training and not self.said_whole and not self.position:
             self.said_whole = True
             log.info(
@@ -150,6 +155,12 @@ class Stream(Source):
         if self.last is None:
             raise ValueError("With shard=True, the stream of every process must give at least one batch.")
         return MicroBatch(nested.apply(self.context.placement.put, self.last))
+
+    def first_and_last(self) -> list[MicroBatch]:
+        if not isinstance(self.data, Sequence) or self.context.world.size > 1:
+            return []
+        first, last = (MicroBatch(nested.apply(self.context.placement.put, self.data[at])) for at in (0, -1))
+        return [first] if first.rows == last.rows else [first, last]
 
     def label_range(self) -> tuple[float, float] | None:
         listed: list[Any] = self.data if isinstance(self.data, list) else [None]

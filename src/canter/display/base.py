@@ -21,6 +21,7 @@ class Display:
     def __init__(self, progress: Progress, history: History, loss: Callable[[], float | None]) -> None:
         self.progress, self.history, self.loss = progress, history, loss
         self.total: int | None = None
+        self.deciding: str | None = None  # the figure that decides the best
         self.doing = ""
         self.began = self.drawn = time.monotonic()
         self.first_step: int | None = None
@@ -48,8 +49,8 @@ class Display:
         """While steps run. The caller of `iterate` gets the screen back in between."""
         yield
 
-    def start(self, total: int | None) -> None:
-        self.total, self.first_step = total, self.progress.step
+    def start(self, total: int | None, deciding: str | None) -> None:
+        self.total, self.deciding, self.first_step = total, deciding, self.progress.step
         self.paced_from = time.monotonic(), self.progress.step, self.progress.samples
 
     def update(self) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from canter.display.base import Display
-from canter.history.wording import duration, headline, printable, shown
+from canter.history.wording import duration, headline, is_of_validation, printable, shown
 
 
 class Terminal(Display):
@@ -56,15 +56,16 @@ class Terminal(Display):
         self.console.print(printable(text))
 
     def record(self, record: dict[str, float], best: bool) -> None:
-        cells = {name: shown(name, record[name]) for name in ("epoch", "step", *headline(record))}
+        cells = {name: shown(name, record[name]) for name in ("epoch", "step", *headline(record, self.deciding))}
         cells["time"] = duration(record["time/seconds"])
         least = {"epoch": 5, "step": len(f"{self.total or 10**6:,}"), "time": 6}
         widths = {name: max(len(printable(name)), least.get(name, 9)) for name in cells}
         # On a narrow screen the time goes first, then training metrics, then the step, then other figures.
         spare = ["time", *(n for n in reversed(cells) if n.startswith("train/") and n != "train/loss")]
-        validated = [name for name in reversed(cells) if name.startswith("val/")]
+        validated = [name for name in reversed(cells) if is_of_validation(name)]
         spare += ["step" if self.progress.epoch else "epoch", *validated[:-2]]
         spare += [name for name in ("train/loss", *validated[-2:-1]) if validated and name in cells]
+        spare = [name for name in spare if name != self.deciding]
         while spare and sum(width + 2 for width in widths.values()) > self.console.width:
             del widths[spare.pop(0)]
         if list(widths) != self.columns:

@@ -1,12 +1,12 @@
 """Runs the step as a plain PyTorch loop would."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from canter import step
 from canter.core import nested, seeds
@@ -17,12 +17,13 @@ from canter.distributed.reducer import Reducer
 from canter.execution.executor import BoundPhase
 from canter.execution.plan import Plan
 from canter.kernels.eager import FastProducts
-from canter.losses.function import LossOutput
+from canter.losses.results import LossOutput, NoLoss
 from canter.metrics.sums import MetricSums, Sums
 from canter.optim import gradients, stepping
+from canter.optim.joint import members
 from canter.optim.stale import StaleCheck
 from canter.optim.state import parameters
-from canter.step import StepConfig, StepOutput, StepRequest, Totals, Verdict
+from canter.step import MicroBatchOutput, StepConfig, StepOutput, StepRequest, Totals, Verdict
 
 
 class EagerModel:
@@ -45,7 +46,7 @@ class EagerModel:
             with self.products.on(micro_batch), self.config.autocast():
                 result = self.loss_fn(micro_batch, training=True)
         except Exception as error:
-            self.loss_fn.annotate(error, micro_batch.batch)
+            self.loss_fn.annotate(error, micro_batch)
             raise
         if self.see_loss is not None:
             self.see_loss(self.name, result.loss)
@@ -60,7 +61,7 @@ class EagerModel:
             with self.products.on(micro_batch), self.reducer.overlapping() if overlaps else nullcontext():
                 loss.backward(gradient, inputs=None if self.phase.alone else self.phase.params())
         except Exception as error:
-            self.loss_fn.annotate(error, micro_batch.batch)
+            self.loss_fn.annotate(error, micro_batch)
             raise
 
     def measure(self, result: LossOutput) -> Sums:
@@ -74,13 +75,17 @@ class EagerModel:
             loss = self.forward(request.spare_batch()).loss
             loss.backward(torch.zeros_like(loss))
 
-    def rehearse(self, micro_batch: MicroBatch) -> None:
+    def rehearse(self, micro_batch: MicroBatch, training: bool = True) -> LossOutput:
         """A forward pass that leaves no trace. It raises whatever plain PyTorch would raise for this batch."""
         with buffers_kept(self.loss_fn.model), seeds.borrowed(self.config.device):
-            copy = micro_batch._replace(batch=nested.on_tensors(Tensor.clone, micro_batch.batch))
-            with self.config.autocast():
-                result = self.loss_fn(copy, training=True)
+            try:
+                with self.config.autocast():
+                    result = self.loss_fn(nested.on_tensors(Tensor.clone, micro_batch), training)
+            except Exception as error:
+                self.loss_fn.annotate(error, micro_batch)
+                raise
             self.measure(result)
+        return result
 
 
 class EagerOptimizer:
@@ -119,7 +124,7 @@ class EagerOptimizer:
         if not self.config.waits:
             stepping.step_optimizer(self.optimizer, self.config.fast_kernels, unless=~applied)
         elif applied and request.recompute is not None:
-            self.optimizer.step(self._closure(totals, request.recompute))
+            members(self.optimizer)[0].step(self._closure(totals, request.recompute))
         elif applied:
             stepping.step_optimizer(self.optimizer, self.config.fast_kernels)
 
@@ -191,6 +196,13 @@ class EagerExecutor:
         unwatched = StepRequest(request.loss_scale, spare_batch=request.spare_batch)
         return self.train_step(micro_batches, unwatched, seed, backward, clip_only).totals
 
+    def take_up(self, parts: Sequence[MicroBatchOutput]) -> None:
+        """After a step that has succeeded, in any tier: what lives outside the step gets its results."""
+        for part in parts:
+            self.phase.carry.keep(part.carry)
+            if self.model.sums.needs:
+                self.model.sums.add_outputs(part.for_hooks, part.facts, self.phase.name)
+
     def train_burst(self, source: Source, request: StepRequest, most: int, after_step: Callable[[int], bool]) -> None:
         """Eager steps gain nothing by it."""
 
@@ -202,7 +214,31 @@ class EagerExecutor:
         loss_fn = self.phase.loss_fn
         try:
             with self.model.products.on(micro_batch), self.config.autocast():
-                return loss_fn(micro_batch, training=False) if with_loss else loss_fn.predict(micro_batch.batch)
+                return self._loss_in_eval_mode(micro_batch) if with_loss else loss_fn.predict(micro_batch.batch)
         except Exception as error:
-            loss_fn.annotate(error, micro_batch.batch, predicting=not with_loss)
+            loss_fn.annotate(error, micro_batch, predicting=not with_loss)
             raise
+
+    def _loss_in_eval_mode(self, micro_batch: MicroBatch) -> LossOutput:
+        loss_fn = self.phase.loss_fn
+        try:
+            return loss_fn(micro_batch, training=False)
+        except NoLoss as refusal:
+            # A detector returns detections in eval mode, and its losses only in training mode.
+            with _containers_in_training_mode(loss_fn.model), buffers_kept(loss_fn.model):
+                result = loss_fn(micro_batch, training=False)
+            loss_fn.has_loss_in_eval_mode, result.output = False, refusal.result
+            return result
+
+
+@contextmanager
+def _containers_in_training_mode(model: nn.Module) -> Iterator[None]:
+    """Layers such as dropout and BatchNorm, which hold no others, stay in eval mode."""
+    modes = {module: module.training for module in model.modules() if module is model or list(module.children())}
+    try:
+        for module in modes:
+            module.training = not isinstance(module, nn.MultiheadAttention)  # which has dropout of its own
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from canter.core.batches import MicroBatch
 from canter.data.source import Source
+from canter.losses.carry import Carry
 from canter.losses.function import LossFn
+from canter.optim.joint import AnyOptimizer
+from canter.optim.scheduling import Schedule
 from canter.optim.state import parameters
-from canter.schedules import Schedule
 from canter.step import StepOutput, StepRequest
 
 
@@ -21,8 +22,9 @@ class BoundPhase:
 
     name: str
     loss_fn: LossFn
-    optimizer: Optimizer
+    optimizer: AnyOptimizer
     schedule: Schedule
+    carry: Carry  # of training. Each validation has its own
     every: int  # it runs on the steps whose number this divides
     alone: bool  # it is the trainer's only phase
 
@@ -45,6 +47,7 @@ class Executor(Protocol):
         """Up to `most` steps that read their own batches. Returns the last one's output, or None if it cannot.
 
         `after_step(rows)` follows each step that succeeds, and says whether to go on. A batch that fails stays unread.
+        The carry and the metrics that run outside the step are kept up to date.
         """
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from canter.core.tensors import copy_buffers, running_statistics
 from canter.execution.eager import EagerExecutor
 from canter.execution.executor import BoundPhase
 from canter.execution.plan import Plan
+from canter.optim.joint import members
 from canter.optim.scaler import LossScaler
 from canter.step import StepOutput
 
@@ -39,7 +40,7 @@ class Failures:
         if not earlier or not self.config.waits:
             return copy_buffers(self.buffers)
         params = [p for each in earlier for p in each.phase.params()]
-        optimizers = [each.phase.optimizer for each in earlier]
+        optimizers = [optimizer for each in earlier for optimizer in members(each.phase.optimizer)]
         snapshot = Snapshot([*params, *self.buffers, *self.sums.sums.values()], optimizers)
 
         def undo() -> None:

@@ -37,7 +37,7 @@ class Fallback:
         return self.plan.mode != "auto"
 
     @contextmanager
-    def guarding(self, rehearse: Callable[[], None] | None) -> Iterator[None]:
+    def guarding(self, rehearse: Callable[[], object] | None) -> Iterator[None]:
         """Around finding and checking a graph, which changes nothing. `rehearse` runs the batch's forward eagerly."""
         try:
             yield
@@ -92,7 +92,7 @@ def warn_of_bug(what: str, error: Exception) -> None:
     warnings.warn(f"{what}. Please report this.\n{details}", GraphBugWarning, stacklevel=1)
 
 
-def raise_the_plain_error(rehearse: Callable[[], None]) -> None:
+def raise_the_plain_error(rehearse: Callable[[], object]) -> None:
     """If the batch fails in plain PyTorch too, that error is the one to see."""
     try:
         rehearse()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from canter.backends import ahead
-from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.progress import Progress
 from canter.data.source import Source
@@ -22,7 +21,7 @@ _ENDLESS = 10**12  # steps
 
 
 class Course(NamedTuple):
-    """Of a run."""
+    """Of a run, from the start of its stage."""
 
     steps: int | None  # None if it is endless, or if its data has no known length
     endless: bool
@@ -44,10 +43,13 @@ class Planner:
         self.batches_to_see = shapes.batches_to_see(source)
         self.in_bursts = shapes.is_plain_arrays(source) and not course.hooks_each_step
 
-    def start(self, mode: bool | str, new_data: bool) -> None:
-        """Before a fit's first step. `mode` is the trainer's `compile` argument."""
+    def start(self, mode: bool | str, is_other_work: bool) -> None:
+        """Before a fit's first step. `mode` is the trainer's `compile` argument.
+
+        `is_other_work`: the data or the stage is new.
+        """
         plan = self.plan
-        if plan.mode == mode and not new_data:
+        if plan.mode == mode and not is_other_work:
             return
         if plan.mode == mode and plan.compiled and not plan.refusal:
             plan.forget_data()
@@ -80,7 +82,7 @@ class Planner:
         for memory in (self.plan.memory_of(phase.name) for phase in self.phases):
             memory["seen"] = memory.get("seen", 0) + len(micro_batches)
             for micro_batch in filter(None, micro_batches):
-                shapes.note(memory, nested.tensors(micro_batch.batch))
+                shapes.note(memory, micro_batch.data_tensors())
 
     def _batches_seen(self) -> int:
         return self.plan.memory_of(self.phases[0].name).get("seen", 0)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.tensors import has_lazy_layers
 from canter.data.source import Source
@@ -14,7 +13,8 @@ from canter.execution import cost, rule, shapes
 from canter.execution.eager import EagerExecutor
 from canter.execution.fallback import diagnose, warn_of_bug
 from canter.execution.plan import TIERS, Plan
-from canter.losses.function import LossOutput
+from canter.losses.carry import Carry
+from canter.losses.results import LossOutput
 from canter.metrics.sums import MetricSums, count_of
 from canter.private.inductor import has_compiler
 
@@ -54,8 +54,9 @@ class Reader:
         """Of the checks, and the number of this batch among those of all passes."""
         return self.learnt.setdefault("checks", {}), self.earlier_batches + self.batches
 
-    def start(self, source: Source, is_watched: bool) -> None:
-        """Before each pass. `is_watched`: someone wants to see each batch's outputs."""
+    def start(self, source: Source, is_watched: bool, is_streamed: bool = False) -> None:
+        """Before each pass. `is_watched`: someone wants each batch's outputs. `is_streamed`: the caller gets them."""
+        self.carry = Carry(self.phase.loss_fn.loss, self.eager.config.device)
         self.tier, self.batches, self.length = "eager", 0, source.length
         self.first_look = shapes.batches_to_see(source)
         self.earlier_batches = 0
@@ -63,11 +64,11 @@ class Reader:
             self.learnt = self.plan.memory_of(self.phase.name).setdefault("validation", {})
             self.earlier_batches = self.validations.so_far() * (source.length or _FEW_BATCHES)
         self.memory: dict[str, Any] = {}
-        self.is_watched = is_watched
+        self.is_watched = is_watched or self.carry.is_used
         self.compiler_works = self.validations is not None and self.plan.native_from is not None
         if self.graphs is not None:
             self.graphs.start()
-        self.nothing_intervenes = not (source.may_draw or is_watched)
+        self.nothing_intervenes = not (source.may_draw or is_watched or is_streamed)
 
     def close(self) -> None:
         if self.graphs is not None:
@@ -75,12 +76,15 @@ class Reader:
 
     def add_batch(self, micro_batch: MicroBatch, sums: MetricSums) -> LossOutput | None:
         """Add its loss and canter's metrics to the sums. Unless the pass is watched, the result may be None."""
-        if (found := self._by_graph(micro_batch, sums)) is not NotImplemented:
-            return found
-        result = self.eager.forward(micro_batch, with_loss=True)
-        measured = sums.measure(result, self.phase.name, Tensor.item)
-        if count_of(measured, self.phase.name) > 0:
-            sums.add(measured)
+        micro_batch = self.carry.onto(micro_batch)
+        result = self._by_graph(micro_batch, sums)
+        if result is NotImplemented:
+            result = self.eager.forward(micro_batch, with_loss=True)
+            measured = sums.measure(result, self.phase.name, Tensor.item)
+            if count_of(measured, self.phase.name) > 0:
+                sums.add(measured)
+        if result is not None:
+            self.carry.keep(result.carry)
         return result
 
     def predict(self, micro_batch: MicroBatch) -> Any:
@@ -93,7 +97,7 @@ class Reader:
         if self.highest == "eager":
             return NotImplemented
         if self.batches <= self.first_look:
-            shapes.note(self.memory, nested.tensors(micro_batch.batch))
+            shapes.note(self.memory, micro_batch.data_tensors())
         # A stream of unknown length is taken to go on for as long again as it has so far.
         if self.batches == self.first_look or (self.length is None and self.batches.bit_count() == 1):
             self.tier = self._best_tier(micro_batch) if self.batches >= self.first_look else "eager"
@@ -127,6 +131,9 @@ class Reader:
         self.tier = self.learnt["highest"] = "eager" if blame == "model" else TIERS[TIERS.index(self.tier) - 1]
         if blame == "canter":
             self.eager.forward(micro_batch, with_loss=sums is not None)  # it raises if the batch is at fault
+            if not self.phase.loss_fn.has_loss_in_eval_mode:
+                self.tier = self.learnt["highest"] = "eager"
+                return
             warn_of_bug(f"A pass over data cannot be compiled: {cause}", error)
         if blame == "check":
             self.plan.add_remark(f"A graph for {'evaluation' if sums else 'prediction'} was dropped: {cause}.")

@@ -56,9 +56,7 @@ class Runner:
         with self.model_lock, seeds.lock:
             output = self.executors()[0].train_burst(source, request, most, after_step)
             if output is not None and output.failed:
-                self.failures.skip_or_raise(self.eager[0], output, source.take(1))
-        if output is not None and request.needs:
-            self._feed_outside_metrics(self.eager[0], output)
+                self.failures.skip_or_raise(self.eager[0], output, self._carrying(0, source.take(1)))
         return output
 
     def step(self, micro_batches: Sequence[MicroBatch | None], request: StepRequest) -> StepOutput | None:
@@ -72,24 +70,21 @@ class Runner:
             undo = self.failures.prepare_undo([self.eager[at] for at in due[:-1]])
             for order, at in enumerate(due):
                 seed = seeds.derive(seed, order) if order else seed
-                output = self.executors()[at].train_step(micro_batches, request, seed)
+                own = self._carrying(at, micro_batches)
+                output = self.executors()[at].train_step(own, request, seed)
                 if output.failed:
                     undo()
-                    self.failures.skip_or_raise(self.eager[at], output, micro_batches)
+                    self.failures.skip_or_raise(self.eager[at], output, own)
                     return None
                 outputs.append(output)
         self.failures.note_success()
-        for at, output in zip(due, outputs) if request.needs else ():
-            self._feed_outside_metrics(self.eager[at], output)
+        for at, output in zip(due, outputs):
+            self.eager[at].take_up(output.parts)
         return outputs[0] if len(outputs) == 1 else _joined(outputs)
 
-    def _feed_outside_metrics(self, executor: EagerExecutor, output: StepOutput) -> None:
-        """Metrics that are not canter's cannot run inside the step, so they get its outputs afterwards."""
-        for part in output.parts:
-            seen = part.for_hooks
-            executor.model.sums.add_outputs(
-                seen.get("output"), seen.get("target"), part.output_kind, executor.phase.name
-            )
+    def _carrying(self, at: int, micro_batches: Sequence[MicroBatch | None]) -> Sequence[MicroBatch | None]:
+        carry = self.eager[at].phase.carry
+        return [each and carry.onto(each) for each in micro_batches] if carry.is_used else micro_batches
 
 
 def _joined(outputs: list[StepOutput]) -> StepOutput:

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from canter.core import nested
+from canter.core.batches import MicroBatch
 from canter.core.errors import CompileError
 from canter.data.rows import Arrays
 from canter.data.source import Source
@@ -34,8 +36,13 @@ def note(memory: dict[str, Any], tensors: list[Tensor], first_dim: int = 1) -> l
     return dims
 
 
-def varying(memory: dict[str, Any], tensors: list[Tensor], batches: int) -> list[list[int]] | None:
+def varying(memory: dict[str, Any], micro_batch: MicroBatch, batches: int) -> list[list[int]] | None:
     """For each tensor, the dimensions to treat as symbolic. None if this batch should run eagerly."""
+    dims = _varying(memory, micro_batch.data_tensors(), batches)
+    return dims if dims is None or micro_batch.carry is None else dims + [[] for _ in nested.tensors(micro_batch.carry)]
+
+
+def _varying(memory: dict[str, Any], tensors: list[Tensor], batches: int) -> list[list[int]] | None:
     dims = note(memory, tensors)
     if dims is None:
         return [[] for _ in tensors]

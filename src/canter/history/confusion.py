@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 
+from canter.history.wording import counted
+
 _WIDEST_GRID = 20
 
 
@@ -15,17 +17,17 @@ def _ratio(part: float, whole: float) -> float:
 class Confusion:
     """`counts[target][prediction]`. Per-class figures are lists; a class with nothing to divide by scores 0."""
 
-    counts: list[list[int]]
+    counts: list[list[float]]  # whole numbers, unless the rows have weights
     names: list[str]
 
     @cached_property
-    def _margins(self) -> list[tuple[int, int, int]]:
+    def _margins(self) -> list[tuple[float, float, float]]:
         """Per class: how often it was right, was the target, and was predicted."""
         columns = map(sum, zip(*self.counts))
         return [(row[index], sum(row), column) for index, (row, column) in enumerate(zip(self.counts, columns))]
 
     @property
-    def support(self) -> list[int]:
+    def support(self) -> list[float]:
         return [targets for _, targets, _ in self._margins]
 
     @property
@@ -58,9 +60,9 @@ class Confusion:
         """The same, over only the classes that occur as a target."""
         return self._averaged([targets > 0 for targets in self.support])
 
-    def _averaged(self, counted: list[bool]) -> dict[str, float]:
+    def _averaged(self, occurs: list[bool]) -> dict[str, float]:
         figures = {"recall": self.recall, "precision": self.precision, "f1": self.f1, "iou": self.iou}
-        return {name: _ratio(sum(compress(values, counted)), sum(counted)) for name, values in figures.items()}
+        return {name: _ratio(sum(compress(values, occurs)), sum(occurs)) for name, values in figures.items()}
 
     def __repr__(self) -> str:
         grid = len(self.names) <= _WIDEST_GRID
@@ -68,7 +70,7 @@ class Confusion:
         rows = [["target", *heads, "rows", *self.averages]]
         per_class = zip(self.names, self.counts, self.support, self.recall, self.precision, self.f1, self.iou)
         for name, counts, support, *figures in per_class:
-            rows.append([name, *map(str, counts if grid else []), str(support), *(f"{x:.3f}" for x in figures)])
+            rows.append([name, *map(counted, counts if grid else []), counted(support), *(f"{x:.3f}" for x in figures)])
         rows.append(["average", *[""] * len(heads), "", *(f"{x:.3f}" for x in self.averages.values())])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

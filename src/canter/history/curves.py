@@ -3,12 +3,15 @@
 import io
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from canter.history.wording import splits
+
 _MOST_POINTS = 400
-COLOURS = {"train": "#2a6fb0", "val": "#d9701a"}
+_TRAINING, _SPLITS = "#2a6fb0", ("#d9701a", "#3b9c55", "#b0427f", "#7a5cc0", "#8a6d3b")
 
 
 class _Figure(Figure):
@@ -41,17 +44,23 @@ def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def draw(axes: Any, records: list[dict[str, float]], panel: str, colour: str | None = None) -> None:
-    """One figure's curves. With a `colour`, training is dashed and validation solid."""
-    for side, name in (("", panel), ("train", f"train/{panel}"), ("val", f"val/{panel}")):
+    """One figure's curves. With a `colour`, training is dashed, validation solid, and any later split dotted."""
+    sets = splits(dict.fromkeys(name for record in records for name in record))
+    colours = {"": "#555555", "train": _TRAINING} | dict(zip(sets, cycle(_SPLITS)))
+    for side, own_colour in colours.items():
+        name = f"{side}/{panel}" if side else panel
         points = [(r["step"], r[name]) for r in records if math.isfinite(r.get(name, math.nan))]
         if points:
-            style = {
-                "color": colour or COLOURS.get(side, "#555555"),
-                "linestyle": "--" if colour and side == "train" else "-",
-            }
-            marker = "o" if len(points) <= 30 else ""
-            axes.plot(*zip(*_thinned(points)), marker=marker, markersize=3, label=side, **style)
+            line = "-" if not colour else "--" if side == "train" else ":" if side in sets[1:] else "-"
+            style = {"color": colour or own_colour, "linestyle": line, "marker": "o" if len(points) <= 30 else ""}
+            axes.plot(*zip(*_thinned(points)), markersize=3, label=side, **style)
     axes.set_xlabel("step")
+
+
+def add_legend(axes: Any) -> None:
+    """Labels are the user's names, which are no formulas."""
+    for text in axes.legend(axes.lines, [line.get_label() for line in axes.lines], frameon=False).get_texts():
+        text.set_parse_math(False)
 
 
 def plot(records: list[dict[str, float]], panels: Sequence[str]) -> Figure:
@@ -60,5 +69,5 @@ def plot(records: list[dict[str, float]], panels: Sequence[str]) -> Figure:
         draw(each, records, name)
         each.set_title(name, parse_math=False)
         if len(each.lines) > 1:
-            each.legend(frameon=False)
+            add_legend(each)
     return figure

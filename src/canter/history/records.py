@@ -22,6 +22,19 @@ class Figures(dict[str, float]):
         super().__init__(*args, **kwargs)
         self.tables: dict[str, Confusion] = {}
         self.seconds_per_sample = math.nan
+        self.gradient_norms: dict[str, float] = {}  # by phase, of training steps that were clipped
+
+    @staticmethod
+    def of_splits(by_split: Mapping[str, "Figures"]) -> "Figures":
+        """Each under its split's name. A lone validation set has the name "", and its figures stay as they are."""
+        if "" in by_split:
+            return by_split[""]
+        joined = Figures()
+        for split, figures in by_split.items():
+            joined.update({f"{split}/{name}": value for name, value in figures.items()})
+            joined.tables |= {f"{split}/{name}": table for name, table in figures.tables.items()}
+        joined.seconds_per_sample = sum(each.seconds_per_sample for each in by_split.values()) / len(by_split)
+        return joined
 
 
 class History(Mapping[str, list[float]]):
@@ -65,7 +78,7 @@ class History(Mapping[str, list[float]]):
         return plot(self.records, panels)
 
     def panels(self) -> list[str]:
-        """Each loss and metric, without its "train/" or "val/"."""
+        """Each loss and metric, without its "train/", "val/" or split."""
         return list(dict.fromkeys(name.partition("/")[2] for name in headline(self)))
 
     def rows(self, most: int = _SHOWN_ROWS) -> list[list[str]]:

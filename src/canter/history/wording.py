@@ -2,6 +2,18 @@
 
 from typing import Any
 
+# What the names in a record begin with, besides "val" or the name of a split.
+NO_SPLITS = ("train", "time", "lr", "grad_norm", "step", "epoch", "skipped")
+
+
+def is_of_validation(name: str) -> bool:
+    return "/" in name and name.partition("/")[0] not in NO_SPLITS
+
+
+def splits(names: Any) -> list[str]:
+    """The validation sets that these figures are of: "val", unless the run has `Splits`."""
+    return list(dict.fromkeys(name.partition("/")[0] for name in names if is_of_validation(name)))
+
 
 def shown(name: str, value: float | None) -> str:
     """A figure as it is printed everywhere."""
@@ -16,6 +28,11 @@ def shown(name: str, value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e3 else f"{value:.2e}"
 
 
+def counted(count: float) -> str:
+    """Rows, or the sum of their weights."""
+    return f"{count:.0f}" if count >= 1000 else f"{count:.4g}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"
@@ -23,11 +40,14 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"
 
 
-def headline(names: Any) -> list[str]:
-    """The losses and metrics among `names`, without the averages that a confusion matrix brings along."""
-    names = [name for name in names if name.startswith(("train/", "val/"))]
+def headline(names: Any, deciding: str | None = None) -> list[str]:
+    """The losses and metrics among `names`, without the averages that a confusion matrix brings along.
+
+    The figure that is `deciding` the best is always among them.
+    """
+    names = [name for name in names if name.startswith("train/") or is_of_validation(name) or name == deciding]
     minor = {f"{name}/{part}" for name in names for part in ("recall", "precision", "f1", "iou")}
-    return [name for name in names if name not in minor]
+    return [name for name in names if name not in minor or name == deciding]
 
 
 def printable(text: str) -> str:

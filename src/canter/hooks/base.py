@@ -21,11 +21,12 @@ class Event:
 
     on_grads, on_step    loss, lr, rates, and those of batch, output, target, input_grads, output_grads in `needs`
     on_grads             also grads (by parameter name; unscaled and not yet clipped) and phase
-    on_eval_batch        batch, output, target, loss
+    on_eval_batch        batch, output, target, loss, split (its name among `Splits`, or None)
     on_eval              figures (as `evaluate` returns them); in `fit`, also record
-    on_record            record; closing (true when only the end of `fit` brought it about)
+    on_record            record; closing (only the end of `fit` brought it about), opening (`validate_first` did)
     on_epoch, on_end     record (the latest, or None)
     on_start             validates, new_validation (whether there is validation data, and whether it changed);
+                         new_stage (`fit` was given an optimizer or a schedule, which have yet to take a step);
                          resumed (this fit comes from `run_dir`), replayed (and the run has gone on to a later one)
     """
 

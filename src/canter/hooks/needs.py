@@ -27,11 +27,12 @@ def track_output(output: Any, needs: frozenset[str]) -> None:
             tensor.retain_grad()
 
 
-def take_needs(batch: Any, output: Any, target: Any, needs: frozenset[str]) -> dict[str, Any]:
+def take_needs(micro_batch: MicroBatch, output: Any, target: Any, needs: frozenset[str]) -> dict[str, Any]:
     """After backward."""
     if not needs:
         return {}
-    found = {"batch": batch, "output": output, "target": target}
+    batch = micro_batch.batch
+    found = {"batch": batch, "output": output, "target": target, "weights": micro_batch.weights}
     if "output_grads" in needs:
         found["output_grads"] = nested.on_tensors(_gradient, output)
     if "input_grads" in needs:

@@ -7,6 +7,7 @@ from typing import Any
 
 from canter.core.errors import check_counts
 from canter.history.best import direction, figure
+from canter.history.wording import is_of_validation
 from canter.hooks.base import Event, Hook
 
 log = logging.getLogger("canter")
@@ -24,14 +25,14 @@ class EarlyStop(Hook):
     def on_start(self, trainer: Any, event: Event) -> None:
         if event.new_validation:
             self.best, self.waited = math.inf, 0
-        elif not event.resumed and self.waited >= max(1, self.patience):
-            self.waited = 0  # it ended an earlier fit, and this one is to train
-        if self.monitor.startswith("val/") and not event.validates:
+        elif event.new_stage or (not event.resumed and self.waited >= max(1, self.patience)):
+            self.waited = 0  # if it ended an earlier fit, this one is to train all the same
+        if is_of_validation(self.monitor) and not event.validates:
             raise ValueError(f"EarlyStop watches {self.monitor!r}, but fit was given no validation data.")
         self._decide(trainer)
 
     def on_record(self, trainer: Any, event: Event) -> None:
-        if not event.closing:
+        if not (event.closing or event.opening):
             score = self.sign * figure(event.record, self.monitor, "EarlyStop")
             self.best, self.waited = (score, 0) if score < self.best - self.min_delta else (self.best, self.waited + 1)
             self._decide(trainer)

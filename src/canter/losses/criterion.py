@@ -2,7 +2,8 @@
 
 They show what the result is a mean over, and how the model's output is read as classes. The criterion gets the same
 values as anywhere else, with two exceptions: a torch loss is given targets in the form that it takes, and outputs N×1
-are paired with targets N, in a torch loss or where the model's very output meets the very target.
+are paired with targets N, in a torch loss or where the model's very output meets the very target. Where the rows
+have weights, each torch loss takes them in.
 """
 
 import inspect
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from canter.core import nested
 from canter.core.errors import call_user
 from canter.losses import torch_losses
+from canter.losses import weights as weighted
 from canter.losses.torch_losses import IGNORED, Arguments, LabelRange, paired
 
 Criterion = Callable[[Any, Any], Tensor]
@@ -48,7 +50,7 @@ def summed(criterion: Criterion) -> Summed:
 
 
 def per_row(criterion: Criterion) -> PerRow:
-    """Divide a summed criterion by the batch's rows. A torch loss that is already a mean is not divided again."""
+    """Divide a criterion's sum, or the sum of its values for each row, by the rows. A torch mean stays as it is."""
     return PerRow(_checked(criterion, "per_row"))
 
 
@@ -76,6 +78,15 @@ class ClassFacts:
     ignored: int = IGNORED
     relabelled: bool = False  # a loss over classes got other labels than the target, and other scores than the output
     ranges: tuple[LabelRange, ...] = ()
+
+    def plain(self) -> tuple[Any, ...]:
+        """What a graph can hand out, and a save can hold. The number of classes, which may vary, becomes 0."""
+        classes = None if self.classes is None else 0
+        return self.output, classes, self.classes_first, self.ignored, self.relabelled or self.labels is not None
+
+    @staticmethod
+    def of(plain: tuple[Any, ...]) -> "ClassFacts":
+        return ClassFacts(plain[0], None, *plain[1:])
 
 
 @dataclass
@@ -115,8 +126,10 @@ _KEEP_A_SCALAR = (*_RESHAPES, *_CASTS, *_functions("mean sum", ("{}",)))
 class Findings:
     """What one call of a criterion has shown so far."""
 
-    def __init__(self, output: Any, target: Any, ranges: tuple[LabelRange, ...]) -> None:
-        self.output, self.target = output, target
+    def __init__(self, output: Any, target: Any, ranges: tuple[LabelRange, ...], weights: Tensor | None) -> None:
+        self.output, self.target, self.weights = output, target, weights
+        # With weights: all that comes from the rows by some other way than a weighted torch loss.
+        self.unweighted = [] if weights is None else nested.tensors((output, target))
         self.facts = ClassFacts(ranges=ranges)
         self.terms: list[Term] = []
         # A tensor is the "target" or the "output" in another shape or type; the output's "sigmoid" or
@@ -133,6 +146,11 @@ class Findings:
 
     def is_the_very(self, name: str, value: Any) -> bool:
         return any(known is value and role == name for known, role in self.very)
+
+    def is_unweighted(self, value: Any) -> bool:
+        if isinstance(value, (tuple, list)):
+            return any(map(self.is_unweighted, value))
+        return isinstance(value, Tensor) and any(known is value for known in self.unweighted)
 
     def has_an_empty_mean(self) -> Any:
         """Whether some torch loss was a mean over nothing, which is NaN."""
@@ -157,8 +175,10 @@ class Findings:
         self.terms = [term for term in self.terms if term.tensor is not tensor]
 
 
-def call(criterion: Any, output: Any, target: Any, ranges: tuple[LabelRange, ...] = ()) -> tuple[Any, Findings]:
-    findings = Findings(output, target, ranges)
+def call(
+    criterion: Any, output: Any, target: Any, ranges: tuple[LabelRange, ...] = (), weights: Tensor | None = None
+) -> tuple[Any, Findings]:
+    findings = Findings(output, target, ranges, weights)
     if criterion in torch_losses.BY_CLASS or criterion in torch_losses.BY_ELEMENT:
         return _loss(findings, criterion, {"input": output, "target": target}), findings
     with _Watcher(findings):
@@ -196,6 +216,9 @@ def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str,
         elif findings.is_the_very("target", args[0]) and findings.is_the_very("output", args[1]):
             args = (paired(args[1], args[0]), *args[1:])
     result = call_user(func, *args, **kwargs)
+    if findings.weights is not None and findings.is_unweighted([*args, *kwargs.values()]):
+        made = args[0] if func is Tensor.__setitem__ else result
+        findings.unweighted.extend(made if isinstance(made, (tuple, list)) else [made])
     if not args:
         return result
     role, term = _role_after(findings, func, args, result), _term_after(findings, func, args, kwargs, result)
@@ -249,23 +272,29 @@ def _term_after(findings: Findings, func: Any, args: Any, kwargs: dict[str, Any]
 def _loss(findings: Findings, loss: Any, given: Arguments) -> Tensor:
     """Call one of torch's losses."""
     arguments, target = dict(given), given.get("target")
-    ranges = findings.facts.ranges if findings.role(target) == "target" else ()
+    on_the_target = findings.role(target) == "target"
+    ranges = findings.facts.ranges if on_the_target else ()
     if isinstance(target, Tensor) and isinstance(given.get("input"), Tensor):
         if loss in torch_losses.BY_CLASS:
             arguments["target"] = _class_target(findings, loss, arguments, ranges)
         elif loss in torch_losses.BY_ELEMENT:
             arguments["input"], arguments["target"] = _element_pairs(findings, loss, arguments, ranges)
         _note_facts(findings, loss, given["input"], target, arguments)
+    reduction = torch_losses.reduction(arguments)
     try:
-        result = call_user(loss, **arguments)
+        if findings.weights is not None and reduction != "none":
+            result, count = weighted.torch_loss(loss, arguments, findings.weights, on_the_target, ranges)
+        else:
+            result = call_user(loss, **arguments)
+            count = None if reduction in ("sum", "none") else torch_losses.count(loss, arguments, ranges)
     except IndexError as error:
         if loss not in torch_losses.BY_CLASS:
             raise
         advice = torch_losses.label_advice(torch_losses.classes_in(arguments["input"]))
         raise ValueError(f"A label is out of range. {advice}") from error
-    reduction = torch_losses.reduction(arguments)
-    if reduction != "none":
-        count = None if reduction == "sum" else torch_losses.count(loss, arguments, ranges)
+    if reduction == "none":
+        findings.unweighted.append(result)
+    else:
         over = (result if target is None else target, given.get("weight"), torch_losses.ignored_label(given))
         findings.terms.append(Term(result, reduction == "sum", count, over))
     return result

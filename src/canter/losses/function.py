@@ -1,7 +1,6 @@
 """Runs preprocessing, model and loss on a batch, whichever form the loss has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,26 +9,12 @@ from torch import Tensor, nn
 from canter.core import batches, nested
 from canter.core.batches import MicroBatch
 from canter.core.errors import call_user
-from canter.losses import criterion, tokens
+from canter.losses import carry, criterion, results, tokens
+from canter.losses import weights as weighted
 from canter.losses.criterion import ClassFacts
-from canter.losses.objective import Loss, Objective
+from canter.losses.objective import Loss, Objective, has_carry
+from canter.losses.results import LossOutput
 from canter.losses.torch_losses import IGNORED, LabelRange
-
-
-@dataclass
-class LossOutput:
-    """One batch's loss: a mean over `count` things or, if `summed`, a sum over them."""
-
-    loss: Tensor
-    count: Any
-    output: Any = None
-    target: Any = None
-    logs: Mapping[str, Any] = field(default_factory=dict)
-    summed: bool = False
-    facts: Any = None  # ClassFacts
-
-    def __post_init__(self) -> None:
-        self.facts = ClassFacts() if self.facts is None else self.facts  # Dynamo cannot trace a default_factory
 
 
 class LossFn:
@@ -46,6 +31,10 @@ class LossFn:
         self.model, self.loss, self.preprocess = model, loss, preprocess
         self.criterion = criterion.unwrapped(loss)
         self.ranges: tuple[LabelRange, ...] = ()  # of the labels that the latest fit was given
+        self.by_row = False  # that fit's rows had weights, so the loss may be one value for each row
+        self.has_loss_in_eval_mode = True  # until it is seen to have none
+        self.has_criterion = loss is not None and not isinstance(loss, Objective)
+        self.carries = has_carry(loss)
         self.dtype: torch.dtype | None = None
         self.needs_grad = isinstance(loss, Objective) and loss.needs_grad
         self.first_layer = _first_layer(model)
@@ -57,10 +46,9 @@ class LossFn:
 
     def __call__(self, micro_batch: MicroBatch, training: bool) -> LossOutput:
         if self.loss is None:
-            batch_loss = self._own_loss(MicroBatch(self._prepared(micro_batch.batch), micro_batch.told_rows))
+            batch_loss = self._own_loss(micro_batch, self._prepared(micro_batch.batch))
         elif isinstance(self.loss, Objective):
-            fn = self.loss.fn if training or self.loss.eval is None else self.loss.eval
-            batch_loss = _read(call_user(fn, self.model, self._prepared(micro_batch.batch)), micro_batch)
+            batch_loss = self._objective(self.loss, micro_batch, training)
         else:
             batch_loss = self._criterion(micro_batch, training)
         if not isinstance(batch_loss.loss, Tensor) or batch_loss.loss.numel() != 1:
@@ -70,10 +58,12 @@ class LossFn:
             raise ValueError(f"The loss must be a scalar tensor, but it {found}. Return its mean.")
         if batch_loss.loss.dim():
             batch_loss.loss = batch_loss.loss.reshape(())
+        batch_loss.weights = micro_batch.weights
         return batch_loss
 
-    def expect_labels(self, ranges: tuple[LabelRange, ...]) -> None:
-        self.ranges = ranges
+    def expect(self, ranges: tuple[LabelRange, ...], weights: bool) -> None:
+        """What a fit knows of its data."""
+        self.ranges, self.by_row = ranges, weights
 
     @property
     def needs_eager_call(self) -> bool:
@@ -102,16 +92,18 @@ class LossFn:
 
     def data_dtype(self) -> torch.dtype | None:
         """What floats in the data become. For a half-precision model, a criterion's targets keep their digits."""
-        whole = self.loss is None or isinstance(self.loss, Objective)
-        return self.dtype if whole or self.dtype is None else torch.promote_types(self.dtype, torch.float32)
+        return torch.promote_types(self.dtype, torch.float32) if self.has_criterion and self.dtype else self.dtype
 
-    def annotate(self, error: Exception, batch: Any, predicting: bool = False) -> None:
-        """An error from deep inside a model says little of the data that caused it."""
+    def annotate(self, error: Exception, micro_batch: MicroBatch, predicting: bool = False) -> None:
+        """An error from deep inside a model says little of the data that caused it. This may raise a clearer one."""
+        batch = micro_batch.batch
+        if clearer := carry.misfit(error, micro_batch):
+            raise clearer from error
         if not isinstance(error, (TypeError, AttributeError, RuntimeError)):
             return
         if predicting:
-            use = "predict gives all of it to the model, so it must hold no targets"
-        elif self.loss is None or isinstance(self.loss, Objective):
+            use = "All of that went into the model: predict(inputs=[...]) names the parts that should"
+        elif not self.has_criterion:
             use = "It went whole to the " + ("model" if self.loss is None else "objective")
         else:
             use = "Its last element is the target, and the rest go into the model"
@@ -156,50 +148,62 @@ class LossFn:
         if self.gives_logits and hasattr(output, "logits"):
             output = output.logits
         target = batches.target_of(batch)
-        loss, found = criterion.call(self.criterion, output, target, self.ranges if training else ())
+        weights = micro_batch.weights
+        loss, found = criterion.call(self.criterion, output, target, self.ranges if training else (), weights)
         term, divides = found.term(loss), isinstance(self.loss, criterion.PerRow)
         is_mean = term is not None and not term.summed and not isinstance(self.loss, criterion.Summed)
         if term is not None and is_mean and (term.direct or not divides):
             return LossOutput(loss, term.count, output, target, facts=found.facts)
-        rows = batches.rows_for_loss(*micro_batch)
-        if divides:
-            return LossOutput(loss / rows, rows, output, target, facts=found.facts)
-        summed = term is not None or isinstance(self.loss, criterion.Summed)
-        has_empty_mean = found.has_an_empty_mean()
-        if isinstance(has_empty_mean, Tensor) and isinstance(
-            loss, Tensor
-        ):  # all its labels are ignored: it adds nothing
-            return LossOutput(
-                loss, rows * ~(has_empty_mean & loss.isnan().any()), output, target, {}, summed, found.facts
-            )
-        return LossOutput(loss, rows, output, target, summed=summed, facts=found.facts)
 
-    def _own_loss(self, micro_batch: MicroBatch) -> LossOutput:
-        batch = micro_batch.batch
-        result = self._call_model(batch)
-        if self.needs_eager_call and not (isinstance(batch, Mapping) and isinstance(result, Mapping)):
-            self.called, self.shifts = True, []  # it is wrapped in a model that reads its outputs by itself
-        if isinstance(result, Loss):
-            return _read(result, micro_batch)
-        if isinstance(result, (tuple, list)) and not hasattr(result, "loss"):
-            scalars = [item for item in result if isinstance(item, Tensor) and item.dim() == 0]
-            rest = [item for item in result if not isinstance(item, Tensor) or item.dim()]
-            loss, output = scalars[0] if len(scalars) == 1 else None, rest[0] if rest else None
-        elif isinstance(result, Tensor):
-            loss, output = result if result.numel() == 1 else None, None
-        elif isinstance(result, Mapping):
-            loss, output = result.get("loss"), result.get("logits")
-        else:
-            loss, output = getattr(result, "loss", None), getattr(result, "logits", None)
-        if loss is None:
+        rows = batches.rows_for_loss(micro_batch)
+        count = rows if weights is None else weights.sum()
+        summed = term is not None or isinstance(self.loss, criterion.Summed)
+        if (divides or self.by_row or weights is not None) and weighted.has_rows(loss, rows):
+            if summed or divides:
+                loss = loss.sum() if weights is None else weighted.total(loss, weights).to(loss.dtype)
+            else:
+                loss = weighted.mean(loss, weights)
+        elif weights is not None and (found.is_unweighted(loss) or not found.terms):
             raise ValueError(
-                "With loss=None the model must return its own loss: bare, as .loss, or as the one scalar in a tuple. "
-                f"It returned a {type(result).__name__} without one. Give Trainer a loss, or put labels in the batch."
+                "The rows have weights. canter puts them into torch's own losses, but this criterion also reduces the "
+                f"rows by itself. {weighted.ADVICE}"
             )
+        if divides:
+            return LossOutput(loss / count, count, output, target, facts=found.facts)
+        has_empty_mean = found.has_an_empty_mean()
+        if isinstance(has_empty_mean, Tensor) and isinstance(loss, Tensor):
+            count = count * ~(has_empty_mean & loss.isnan().any())  # all its labels are ignored: it adds nothing
+        return LossOutput(loss, count, output, target, summed=summed, facts=found.facts)
+
+    def _objective(self, objective: Objective, micro_batch: MicroBatch, training: bool) -> LossOutput:
+        fn = objective.fn if training or objective.eval is None else objective.eval
+        carried = (micro_batch.carry,) if self.carries else ()
+        result = call_user(fn, self.model, self._prepared(micro_batch.batch), *carried)
+        batch_loss = results.of_objective(result, micro_batch, self.by_row)
+        if self.carries != (batch_loss.carry is not None):
+            raise ValueError(
+                "State is carried with both canter.Objective(fn, carry=start) and canter.Loss(mean, carry=next), but "
+                f"here the {'Loss' if self.carries else 'Objective'} has no carry."
+            )
+        carry.check(batch_loss.carry)
+        batch_loss.carry = carry.detached(batch_loss.carry)
+        return batch_loss
+
+    def _own_loss(self, micro_batch: MicroBatch, batch: Any) -> LossOutput:
+        """`batch` is the micro-batch's, preprocessed."""
+        micro_batch = MicroBatch(batch, micro_batch.told_rows, micro_batch.weights)
+        result, by_row = self._call_model(batch), self.by_row or micro_batch.weights is not None
+        is_hugging_face = self.hugging_face and isinstance(batch, Mapping) and isinstance(result, Mapping)
+        if self.needs_eager_call and not is_hugging_face:
+            self.called, self.shifts = True, []  # it is wrapped in a model that reads its outputs by itself
+        found = results.of_model(result, batches.rows_for_loss(micro_batch) if by_row else None)
+        if isinstance(result, Loss):
+            return results.of_objective(found, micro_batch, by_row)
         target = batch.get("labels") if isinstance(batch, Mapping) else batches.target_of(batch)
-        if self.hugging_face and isinstance(batch, Mapping) and isinstance(result, Mapping):
-            return self._hugging_face(result, LossOutput(loss, None, output, target), micro_batch)
-        return LossOutput(loss, batches.rows_for_loss(*micro_batch), output, target)
+        if is_hugging_face and micro_batch.weights is None:
+            batch_loss = LossOutput(found.mean, None, found.output, target, found.logs or {})
+            return self._hugging_face(result, batch_loss, micro_batch)
+        return results.of_objective(Loss(found.mean, None, found.output, target, found.logs), micro_batch, by_row)
 
     def _hugging_face(self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch) -> LossOutput:
         """Fill in the count of labels, and pair each label with the logits that are for it."""
@@ -219,7 +223,7 @@ class LossFn:
             return batch_loss
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         kind = {"multi_label_classification": "binary logits", "regression": "estimates"}.get(problem or "")
-        batch_loss.count, batch_loss.facts = batches.rows_for_loss(*micro_batch), ClassFacts(kind, relabelled=by_class)
+        batch_loss.count, batch_loss.facts = batches.rows_for_loss(micro_batch), ClassFacts(kind, relabelled=by_class)
         return batch_loss
 
 
@@ -228,16 +232,3 @@ def _first_layer(model: nn.Module) -> Any:
     if type(model) is nn.Sequential:
         return next((_first_layer(layer) for layer in model if type(layer) not in (nn.Flatten, nn.Unflatten)), None)
     return model if type(model) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d) else None
-
-
-def _read(result: Any, micro_batch: MicroBatch) -> LossOutput:
-    """What an objective returned."""
-    if isinstance(result, Loss):
-        weight = batches.rows_for_loss(*micro_batch) if result.weight is None else result.weight
-        return LossOutput(result.mean, weight, result.output, result.target, result.logs or {})
-    if isinstance(result, Mapping):
-        if "loss" not in result:
-            raise ValueError(f'The objective returned a dict with no "loss" to optimise: it has {list(result)}.')
-        logs = {name: value for name, value in result.items() if name != "loss"}
-        return LossOutput(result["loss"], batches.rows_for_loss(*micro_batch), logs=logs)
-    return LossOutput(result, batches.rows_for_loss(*micro_batch))

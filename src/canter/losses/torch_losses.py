@@ -55,20 +55,29 @@ def ignored_label(arguments: Arguments) -> int:
     return IGNORED if ignored is None else ignored
 
 
+def uneven_counts(loss: Any, arguments: Arguments, ranges: tuple[LabelRange, ...]) -> Tensor | None:
+    """What each label counts for in this call's mean, unless all count alike. `ranges` hold for its target."""
+    target, weight = arguments.get("target"), arguments.get("weight")
+    if loss in (F.mse_loss, F.l1_loss):
+        return weight
+    if (loss not in BY_CLASS and loss not in _FUSED) or target is None or target.is_floating_point():
+        return None
+    ignored = ignored_label(arguments)
+    if weight is None and ranges and not any(each.least <= ignored <= each.greatest for each in ranges):
+        return None
+    counted = target != ignored
+    return counted if weight is None else counted * weight[target.long().clamp(0, len(weight) - 1)]
+
+
 def count(loss: Any, arguments: Arguments, ranges: tuple[LabelRange, ...]) -> Any:
-    """What this call's mean is over. `ranges` hold for its target, if any are given."""
-    first, weight = arguments[PARAMETERS[loss][0]], arguments.get("weight")
+    """What this call's mean is over."""
+    first, counts = arguments[PARAMETERS[loss][0]], uneven_counts(loss, arguments, ranges)
+    if counts is not None:
+        return counts.sum()
     if loss in BY_CLASS or loss in _FUSED:
         target = arguments["target"]
-        if target.is_floating_point():  # rows of probabilities
-            return target.numel() // target.shape[min(1, target.dim() - 1)]
-        ignored = ignored_label(arguments)
-        if weight is None and ranges and not any(each.least <= ignored <= each.greatest for each in ranges):
-            return target.numel()
-        counted = target != ignored
-        return (counted if weight is None else counted * weight[target.long().clamp(0, len(weight) - 1)]).sum()
-    if loss in (F.mse_loss, F.l1_loss) and weight is not None:
-        return weight.sum()
+        are_probabilities = target.is_floating_point()
+        return target.numel() // target.shape[min(1, target.dim() - 1)] if are_probabilities else target.numel()
     if loss is F.ctc_loss:
         return first.shape[1] if first.dim() == 3 else 1
     if loss in _BY_VECTOR:

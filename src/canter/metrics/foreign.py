@@ -75,7 +75,7 @@ class TorchMetric:
             self.metric.update(*nested.on_tensors(lambda tensor: tensor.to(self.device), self.held.pop(0)))
 
     def figures(self, name: str) -> dict[str, float]:
-        return _flat(name, self.metric.compute())
+        return named_floats(name, self.metric.compute())
 
     def clear(self) -> None:
         self.metric.reset()
@@ -104,12 +104,14 @@ def _is_classifier(part: Any) -> bool:
     return type(part).update.__module__.startswith("torchmetrics.classification")
 
 
-def _flat(name: str, result: Any) -> dict[str, float]:
-    """A torchmetrics result as named floats: one, one per key, or one per class."""
+def named_floats(name: str, result: Any) -> dict[str, float]:
+    """A metric's result as named floats: one, one per key, or one per class."""
     if isinstance(result, (tuple, list)) and len(result) > 1:
         result = dict(enumerate(result))
     if isinstance(result, Mapping):
-        return {key: value for part, item in result.items() for key, value in _flat(f"{name}/{part}", item).items()}
+        return {
+            key: value for part, item in result.items() for key, value in named_floats(f"{name}/{part}", item).items()
+        }
     values = torch.as_tensor(result).flatten().tolist()
     return {name: float(values[0])} if len(values) == 1 else {f"{name}/{i}": float(v) for i, v in enumerate(values)}
 
@@ -131,8 +133,8 @@ class Function:
             )
         if getattr(function, "__module__", "").startswith("sklearn."):
             raise TypeError(
-                f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Use "
-                "canter.metrics or torchmetrics, or call it on the result of predict."
+                f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Wrap "
+                "it in canter.metrics.Whole."
             )
         self.name, self.function = name, function
         self.passes: dict[str, dict[str, Any]] = {}  # by the name of the figure
@@ -179,7 +181,7 @@ class Function:
     def _refusal(self, why: str) -> ValueError:
         return ValueError(
             f"The metric {self.name!r} returns one value for a batch, and {why}. Return one value for each thing "
-            "counted, or use a canter.metrics.Metric or a torchmetrics object."
+            "counted, or use canter.metrics.Whole, a canter.metrics.Metric or a torchmetrics object."
         )
 
     def figures(self, gather: Callable[[Any], list[Any]]) -> dict[str, float]:

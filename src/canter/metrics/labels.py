@@ -47,10 +47,53 @@ class Classes:
     stray: Tensor | None = None  # true if some label is not what it was read as
     complaint: str = ""  # what the metric then says
     beyond_probabilities: Tensor | None = None  # how many scores lie outside 0 to 1, if they were taken for logits
+    weights: Tensor | None = None  # M
+
+    def counts(self) -> Tensor:
+        """What each label counts for."""
+        return self.weighted(self.labels != IGNORED)
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return values if self.weights is None else values * self.weights
 
 
-def read(output: Tensor, target: Tensor, options: Options, facts: ClassFacts, name: str) -> Classes:
-    """`name` is the metric's, for messages."""
+def check_pair(output: Any, target: Any, name: str) -> None:
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        raise ValueError(
+            f"{name} needs one tensor as output and one as target. Pick them in an objective: "
+            "canter.Loss(mean, output=..., target=...)."
+        )
+
+
+def check_rows(target: Tensor, weights: Tensor, name: str) -> None:
+    if target.shape[:1] != weights.shape:
+        raise ValueError(
+            f"{name} needs a target with a row for each of the {weights.shape[0]} weights, but it has shape "
+            f"{tuple(target.shape)}."
+        )
+
+
+def is_yes_or_no(output: Tensor, target: Tensor, options: Options, facts: ClassFacts) -> bool:
+    """Whether each score is its own yes or no."""
+    one_score = (output.dim() < 2 or output.shape[-1] == 1 or output.shape[1] == 1) and facts.classes is None
+    said = options.task in ("binary", "multilabel") or options.threshold is not None
+    shown = options.task is None and not options.ranks and facts.output in ("binary logits", "binary probabilities")
+    return output.numel() == target.numel() and (one_score or said or shown)
+
+
+def read(
+    output: Tensor, target: Tensor, options: Options, facts: ClassFacts, name: str, weights: Tensor | None = None
+) -> Classes:
+    """`name` is the metric's, for messages. `weights` are the rows'."""
+    classes = _read(output, target, options, facts, name)
+    if weights is not None:
+        check_rows(target, weights, name)
+        in_a_row = classes.labels.shape[0] // weights.shape[0]
+        classes.weights = weights if in_a_row == 1 else weights[:, None].expand(-1, in_a_row).reshape(-1)
+    return classes
+
+
+def _read(output: Tensor, target: Tensor, options: Options, facts: ClassFacts, name: str) -> Classes:
     if facts.relabelled and options.task is None:
         raise ValueError(
             f"{name} cannot tell which label each score is for, because the loss does not compare the output with the "
@@ -60,14 +103,7 @@ def read(output: Tensor, target: Tensor, options: Options, facts: ClassFacts, na
     ranges = facts.ranges if facts.labels is None else ()
     target = target if facts.labels is None else facts.labels
     output = output.log() if facts.output == "probabilities" else output
-    same_size = output.numel() == target.numel()
-    one_score = same_size and (output.dim() < 2 or output.shape[-1] == 1 or output.shape[1] == 1)
-    one_score = one_score and facts.classes is None
-    said_binary = options.task in ("binary", "multilabel") or options.threshold is not None
-    shown_binary = (
-        options.task is None and not options.ranks and facts.output in ("binary logits", "binary probabilities")
-    )
-    if one_score or (same_size and (said_binary or shown_binary)):
+    if is_yes_or_no(output, target, options, facts):
         return _yes_or_no(output, target, options, facts, name)
     if options.task == "multilabel" or options.threshold is not None:
         raise ValueError(f"{name} needs a label for each score, but {_shapes(output, target)}.")
@@ -118,7 +154,7 @@ def _from_rows(output: Tensor, target: Tensor, options: Options, facts: ClassFac
     """One-hot or soft rows."""
     shown_last = facts.classes == output.shape[-1] and not facts.classes_first
     dim = options.class_dim or (-1 if shown_last or output.dim() == 1 else 1)
-    scores, rows = _by_class(output, dim), _by_class(target, dim).float()
+    scores, rows = by_class(output, dim), by_class(target, dim).float()
     stray = (((rows.sum(1) - 1).abs() > 0.02) | (rows.amin(1) < 0)).any()
     return Classes(scores, rows.argmax(1), rows, stray, _NOT_ONE_HOT)
 
@@ -132,7 +168,7 @@ def _from_ids(output: Tensor, target: Tensor, options: Options, facts: ClassFact
         raise ValueError(f"{name} needs a score for each class, but {_shapes(output, target)}.")
     if fits_last and fits_first and output.dim() > 2 and facts.classes is None:
         raise ValueError(f"{name} cannot tell where the classes are: {_shapes(output, target)}. Say class_dim=1 or -1.")
-    scores = _by_class(output, 1 if fits_first and (facts.classes_first or not fits_last) else -1)
+    scores = by_class(output, 1 if fits_first and (facts.classes_first or not fits_last) else -1)
     given = target.reshape(-1)
     labels = given.long()
     labels = labels if facts.ignored == IGNORED else torch.where(labels == facts.ignored, IGNORED, labels)
@@ -144,5 +180,5 @@ def _from_ids(output: Tensor, target: Tensor, options: Options, facts: ClassFact
     return Classes(scores, torch.where(labels == IGNORED, labels, inside), None, stray.any(), complaint)
 
 
-def _by_class(tensor: Tensor, dim: int) -> Tensor:
+def by_class(tensor: Tensor, dim: int) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.movedim(dim, -1).reshape(-1, tensor.shape[dim])

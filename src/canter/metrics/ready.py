@@ -9,18 +9,23 @@ from torch import Tensor
 
 from canter.core.errors import check_counts
 from canter.history.confusion import Confusion
+from canter.losses import weights as weighted
 from canter.losses.criterion import ClassFacts
 from canter.losses.torch_losses import IGNORED, paired
-from canter.metrics.labels import Classes, Options, read
+from canter.metrics.labels import Classes, Options, check_rows, read
 
 _FEW, _FEW_ROWS = 16, 1024
+_ROUNDING = 1e-14  # of a long sum in float64
 
 
 class Metric:
     """Override `sums`, and `compute` unless the figure is `sums[0] / sums[1]`. Both must keep no state."""
 
     def sums(self, output: Tensor, target: Tensor) -> Tensor:
-        """One batch's contribution: a tensor of fixed shape, to be added to those of other batches."""
+        """One batch's contribution: a tensor of fixed shape, to be added to those of other batches.
+
+        To take row weights, give it a third argument, `weights=None`.
+        """
         raise NotImplementedError
 
     def compute(self, sums: Tensor) -> float | Confusion:
@@ -44,8 +49,8 @@ class ClassMetric(Metric):
     def __init__(self, *, task: str | None = None, threshold: float | None = None, class_dim: int | None = None):
         self.options = Options(task, threshold, class_dim)
 
-    def sums(self, output: Tensor, target: Tensor) -> Tensor:
-        classes = read(output, target, self.options, ClassFacts(), type(self).__name__)
+    def sums(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        classes = read(output, target, self.options, ClassFacts(), type(self).__name__, weights)
         if classes.stray is not None and not torch.compiler.is_dynamo_compiling() and classes.stray:
             raise ValueError(f"{type(self).__name__} {classes.complaint}")
         return self.class_sums(classes)
@@ -58,7 +63,7 @@ class Accuracy(ClassMetric):
     """The share of labels whose class has the top score."""
 
     def class_sums(self, classes: Classes) -> Tensor:
-        return _pair((classes.scores.argmax(1) == classes.labels).sum(), (classes.labels != IGNORED).sum())
+        return _pair(classes.weighted(classes.scores.argmax(1) == classes.labels).sum(), classes.counts().sum())
 
 
 class TopK(ClassMetric):
@@ -73,8 +78,7 @@ class TopK(ClassMetric):
         own = scores.gather(1, labels.clamp(min=0)[:, None])
         earlier = torch.arange(scores.shape[1], device=scores.device) < labels[:, None]
         ahead = (~(scores < own) & ((scores != own) | earlier)).sum(1)
-        counted = labels != IGNORED
-        return _pair(((ahead < self.k) & counted).sum(), counted.sum())
+        return _pair(((ahead < self.k) * classes.counts()).sum(), classes.counts().sum())
 
 
 class Perplexity(ClassMetric):
@@ -83,7 +87,9 @@ class Perplexity(ClassMetric):
     def class_sums(self, classes: Classes) -> Tensor:
         scores = classes.scores.to(torch.promote_types(classes.scores.dtype, torch.float32))
         target = classes.labels if classes.soft is None else classes.soft.to(scores.dtype)
-        return _pair(F.cross_entropy(scores, target, reduction="sum"), (classes.labels != IGNORED).sum())
+        if classes.weights is None:
+            return _pair(F.cross_entropy(scores, target, reduction="sum"), classes.counts().sum())
+        return _pair(classes.weighted(F.cross_entropy(scores, target, reduction="none")).sum(), classes.counts().sum())
 
     def compute(self, sums: Tensor) -> float:
         return float((sums[0] / sums[1]).exp())
@@ -96,21 +102,47 @@ def _errors(output: Tensor, target: Tensor) -> Tensor:
     return output.double() - target.double()
 
 
+def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return _pair(values.sum(), values.numel())
+    check_rows(values, weights, "A metric")
+    return _pair(weighted.total(values, weights), weights.sum() * (values.numel() // weights.shape[0]))
+
+
 class MAE(Metric):
     """mean(|output − target|) over all elements."""
 
-    def sums(self, output: Tensor, target: Tensor) -> Tensor:
-        return _pair(_errors(output, target).abs().sum(), output.numel())
+    def sums(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        return _mean(_errors(output, target).abs(), weights)
 
 
 class RMSE(Metric):
     """sqrt(mean((output − target)²)) over all elements."""
 
-    def sums(self, output: Tensor, target: Tensor) -> Tensor:
-        return _pair(_errors(output, target).square().sum(), output.numel())
+    def sums(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        return _mean(_errors(output, target).square(), weights)
 
     def compute(self, sums: Tensor) -> float:
         return float((sums[0] / sums[1]).sqrt())
+
+
+class R2(Metric):
+    """The share of the target's variance that is explained: as in scikit-learn, the mean of that of each column."""
+
+    def sums(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        errors = _errors(output, target)
+        values = paired(output, target).double()
+        terms = torch.stack([torch.ones_like(values), values, values.square(), errors.square()])
+        if weights is not None:
+            check_rows(errors, weights, "R2")
+            terms = terms * weights.view(-1, *[1] * (errors.dim() - 1))
+        return terms.reshape(4, -1, errors.shape[-1] if errors.dim() > 1 else 1).sum(1)
+
+    def compute(self, sums: Tensor) -> float:
+        count, total, squares, errors = sums
+        spread = squares - total.square() / count
+        is_constant = spread <= _ROUNDING * squares
+        return float(torch.where(is_constant, (errors == 0).double(), 1 - errors / spread).mean())
 
 
 class ConfusionMatrix(ClassMetric):
@@ -124,12 +156,13 @@ class ConfusionMatrix(ClassMetric):
         scores, labels, count = classes.scores, classes.labels, classes.scores.shape[1]
         if self.names is not None and len(self.names) != count:
             raise ValueError(f"ConfusionMatrix has {len(self.names)} names, but the model scores {count} classes.")
-        counted = labels != IGNORED
-        cells = torch.where(counted, labels, 0) * count + scores.argmax(1)
+        counts = classes.counts() if classes.weights is not None else classes.counts().long()
+        cells = torch.where(labels != IGNORED, labels, 0) * count + scores.argmax(1)
         if count <= _FEW and labels.shape[0] <= _FEW_ROWS:  # comparing fuses into a compiled step; a scatter cannot
-            hits = (cells[:, None] == torch.arange(count * count, device=cells.device)) & counted[:, None]
+            hits = (cells[:, None] == torch.arange(count * count, device=cells.device)) * counts[:, None]
             return hits.sum(0).view(count, count)
-        return cells.new_zeros(count * count).index_add(0, cells, counted.long()).view(count, count)
+        return counts.new_zeros(count * count).index_add(0, cells, counts).view(count, count)
 
     def compute(self, sums: Tensor) -> Confusion:
-        return Confusion(sums.long().tolist(), self.names or [str(index) for index in range(len(sums))])
+        counts = sums.long() if sums.equal(sums.round()) else sums
+        return Confusion(counts.tolist(), self.names or [str(index) for index in range(len(sums))])

@@ -1,5 +1,6 @@
 """Running sums. A mean travels as its total and its count, and is divided only when it is reported."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +12,16 @@ from canter.core import nested
 from canter.core.errors import call_user
 from canter.history.confusion import Confusion
 from canter.history.records import Figures
-from canter.losses.function import LossOutput
 from canter.losses.objective import figure_prefix
+from canter.losses.results import LossOutput
 from canter.metrics import labels
 from canter.metrics.foreign import Function, TorchMetric
 from canter.metrics.ready import ClassMetric, Metric
+from canter.metrics.whole import Held, Whole
 
-Sums = dict[str, Any]  # "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric; tensors or numbers
+# Tensors or numbers: "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric, and "norms:PHASE" and
+# "steps:PHASE" for the gradients' norm.
+Sums = dict[str, Any]
 
 
 def total_of(sums: Sums, name: str) -> Any:
@@ -55,38 +59,44 @@ class MetricSums:
         self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
         # Other people's metrics run outside the compiled step, on the outputs that it hands back.
         self.objects = {name: TorchMetric(m, device) for name, m in metrics.items() if hasattr(m, "metric_state")}
-        rest = {name: metric for name, metric in metrics.items() if name not in self.metrics | self.objects}
+        self.wholes = {name: Held(name, metric) for name, metric in metrics.items() if isinstance(metric, Whole)}
+        rest = {name: m for name, m in metrics.items() if name not in self.metrics | self.objects | self.wholes}
         self.functions = {name: Function(name, function) for name, function in rest.items()}
-        self.needs = frozenset({"output", "target"} if self.objects or self.functions else ())
+        self.outside: dict[str, Any] = self.objects | self.functions | self.wholes
+        self.needs = frozenset({"output", "target", "weights"} if self.outside else ())
+        self.unweighted = [name for name, metric in metrics.items() if not _takes_weights(metric)]
+
+    def check_takes_weights(self) -> None:
+        if self.unweighted:
+            raise ValueError(
+                f"The rows have weights, which the metric {self.unweighted[0]!r} cannot take. Use one of "
+                "canter.metrics, a Metric whose sums has a weights argument, or Whole(fn) where fn has sample_weight."
+            )
 
     def measure(self, result: LossOutput, name: str, number: Callable[[Tensor], Any]) -> Sums:
         """What one batch adds, with its loss filed under `name`. This runs inside the compiled step too."""
         loss, count = number(result.loss), number(result.count) if isinstance(result.count, Tensor) else result.count
         sums = {f"total:{name}": loss if result.summed else loss * count, f"count:{name}": count}
         prefix = figure_prefix(name)
-        for key, value in result.logs.items():
+        for key, logged in result.logs.items():
+            value, over = logged if isinstance(logged, tuple) else (logged, count)
             if isinstance(value, Tensor):
                 if value.numel() != 1:
                     raise ValueError(f"The logged value {key!r} must be a scalar, but has shape {tuple(value.shape)}.")
                 value = number(value)
-            sums[f"total:{prefix}{key}"], sums[f"count:{prefix}{key}"] = value * count, count
+            sums[f"total:{prefix}{key}"], sums[f"count:{prefix}{key}"] = value * over, over
         if result.output is None or result.target is None:
             if not self.optional and (self.metrics or self.needs):
                 raise ValueError("Metrics need outputs and targets: return canter.Loss(mean, output=..., target=...).")
             return sums
         for key, metric in self.metrics.items():
             output, target = nested.on_tensors(Tensor.detach, (result.output, result.target))
-            if type(metric).__module__ == Metric.__module__ and not all(
-                isinstance(t, Tensor) for t in (output, target)
-            ):
-                raise ValueError(
-                    f"The metric {key!r} needs one tensor as output and one as target. Pick them in an objective: "
-                    "canter.Loss(mean, output=..., target=...)."
-                )
+            if type(metric).__module__ == Metric.__module__:
+                labels.check_pair(output, target, f"The metric {key!r}")
             if not isinstance(metric, ClassMetric):
-                sums[f"metric:{prefix}{key}"] = call_user(metric.sums, output, target)
+                sums[f"metric:{prefix}{key}"] = _sums_of(metric, output, target, result.weights)
                 continue
-            classes = labels.read(output, target, metric.options, result.facts, f"The metric {key!r}")
+            classes = labels.read(output, target, metric.options, result.facts, f"The metric {key!r}", result.weights)
             stray = False if classes.stray is None else number(classes.stray)
             if isinstance(stray, Tensor):  # a graph cannot raise. Its step fails, and is run again eagerly
                 sums[f"total:{name}"] = torch.where(stray > 0, torch.nan, sums[f"total:{name}"])
@@ -95,18 +105,20 @@ class MetricSums:
             if type(metric).sums is ClassMetric.sums:
                 sums[f"metric:{prefix}{key}"] = metric.class_sums(classes)
             else:
-                sums[f"metric:{prefix}{key}"] = call_user(metric.sums, classes.scores, classes.labels)
+                sums[f"metric:{prefix}{key}"] = _sums_of(metric, classes.scores, classes.labels, classes.weights)
             if classes.beyond_probabilities is not None:
                 sums[f"outside:{prefix}{key}"] = classes.beyond_probabilities
         return sums
 
-    def add_outputs(self, output: Any, target: Any, kind: str | None, name: str) -> None:
-        """Feed the metrics that are not canter's. `kind` is what the loss showed the output to be."""
-        if output is None or target is None or not self.needs:
+    def add_outputs(self, seen: Mapping[str, Any], facts: tuple[Any, ...], name: str) -> None:
+        """Feed the metrics that run outside the step. `seen` has their `needs`, and `facts` are plain `ClassFacts`."""
+        output, target = seen.get("output"), seen.get("target")
+        if output is None or target is None:
             return
-        output, target = nested.handed_out((output, target))
+        for key, held in self.wholes.items():
+            held.update(output, target, seen["weights"], facts, figure_prefix(name) + key)
         for metric in self.objects.values():
-            metric.update(output, target, kind)
+            metric.update(output, target, kind=facts[0])
         for key, function in self.functions.items():
             if mean := function.update(output, target, f"{figure_prefix(name)}{key}"):
                 self.add({f"total:{figure_prefix(name)}{key}": mean[0], f"count:{figure_prefix(name)}{key}": mean[1]})
@@ -138,6 +150,8 @@ class MetricSums:
             kind, name = key.split(":", 1)
             if kind == "total" and sums[f"count:{name}"]:
                 figures[name] = float(value / sums[f"count:{name}"])
+            elif kind == "norms" and sums[f"steps:{name}"]:
+                figures.gradient_norms[name] = float(value / sums[f"steps:{name}"])
             elif kind == "metric" and value.any():
                 if not sums.get(f"outside:{name}", 1):
                     raise ValueError(
@@ -152,10 +166,10 @@ class MetricSums:
                     figures[name] = float(figure)
         if found := [figures[name] for name in losses if name in figures]:
             figures["loss"] = sum(found)
-        for function in self.functions.values():
-            figures.update(function.figures(gather))
-        for name, metric in self.objects.items() if figures else ():
-            figures.update(metric.figures(name))
+        for metric in (self.outside[name] for name in (*self.functions, *self.wholes)):
+            figures.update(metric.figures(gather))
+        for name, each in self.objects.items() if figures else ():
+            figures.update(each.figures(name))
         return figures
 
     def mean(self, name: str) -> float | None:
@@ -169,7 +183,7 @@ class MetricSums:
 
     def clear(self) -> None:
         self.clear_sums()
-        for metric in (self.objects | self.functions).values():
+        for metric in self.outside.values():
             metric.clear()
 
     @contextmanager
@@ -181,7 +195,7 @@ class MetricSums:
             metric.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
-        foreign = {name: metric.state_dict() for name, metric in (self.objects | self.functions).items()}
+        foreign = {name: metric.state_dict() for name, metric in self.outside.items()}
         return {"sums": self.sums, "foreign": foreign}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -189,7 +203,7 @@ class MetricSums:
         state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
         known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
         self.add(known)
-        for name, metric in (self.objects | self.functions).items():
+        for name, metric in self.outside.items():
             if name in state["foreign"]:
                 metric.load_state_dict(state["foreign"][name])
         for index, metric in enumerate(self.objects.values()):  # format 1 knows them by their places
@@ -197,3 +211,13 @@ class MetricSums:
 
     def _knows(self, name: str) -> bool:
         return name in self.metrics or name.partition("/")[2] in self.metrics
+
+
+def _sums_of(metric: Metric, output: Any, target: Any, weights: Tensor | None) -> Tensor:
+    return call_user(metric.sums, output, target, **({} if weights is None else {"weights": weights}))
+
+
+def _takes_weights(metric: Any) -> bool:
+    if isinstance(metric, Whole):
+        return metric.takes_weights
+    return isinstance(metric, Metric) and "weights" in inspect.signature(metric.sums).parameters

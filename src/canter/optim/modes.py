@@ -1,21 +1,23 @@
 """An optimizer with `train()` and `eval()`, as a schedule-free one, keeps other weights in the model for each."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.optim import Optimizer
-
 from canter.core.snapshot import Snapshot
+from canter.optim.joint import AnyOptimizer, members
 from canter.optim.state import parameters
 
 
 class OptimizerModes:
-    def __init__(self, optimizers: list[Optimizer]) -> None:
-        self.optimizers: list[Any] = [
-            each for each in optimizers if all(callable(getattr(each, name, None)) for name in ("train", "eval"))
-        ]
-        self.in_training = False
+    def __init__(self, in_use: Collection[AnyOptimizer]) -> None:
+        """`in_use` may change between fits."""
+        self.in_use, self.in_training = in_use, False
+
+    @property
+    def optimizers(self) -> list[Any]:
+        found = [each for optimizer in self.in_use for each in members(optimizer)]
+        return [each for each in found if all(callable(getattr(each, name, None)) for name in ("train", "eval"))]
 
     def _switch(self, training: bool) -> None:
         for optimizer in self.optimizers:
@@ -33,7 +35,7 @@ class OptimizerModes:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        if not (self.optimizers and self.in_training):
+        if not (self.in_training and self.optimizers):
             yield
             return
         weights = Snapshot(p for optimizer in self.optimizers for p in parameters(optimizer))

@@ -1,10 +1,10 @@
 """Finds an optimizer that was built on layers which have since been replaced."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from canter.optim.joint import AnyOptimizer
 from canter.optim.state import parameters
 from canter.private.eager import plain_name
 
@@ -13,14 +13,14 @@ class StaleOptimizer(ValueError):
     """The optimizer trains weights that are no longer the model's."""
 
 
-def outside_parameters(modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> list[Tensor]:
+def outside_parameters(modules: Sequence[nn.Module], optimizers: Collection[AnyOptimizer]) -> list[Tensor]:
     """Those that an optimizer holds and no module does, such as a temperature in a closure."""
     owned = {id(p) for module in modules for p in module.parameters()}
     return [p for optimizer in optimizers for p in parameters(optimizer) if id(p) not in owned]
 
 
 class StaleCheck:
-    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], optimizers: Collection[AnyOptimizer]) -> None:
         """The first of `modules` is the model."""
         self.modules, self.optimizers = modules, optimizers
         self.outside: set[int] = set()
@@ -35,7 +35,7 @@ class StaleCheck:
         self.unheld = [plain_name(name) for name, p in named if p.requires_grad and id(p) not in held]
         self.is_suspicious = bool(self.outside and self.unheld)
 
-    def verify(self, optimizer: Optimizer, used: list[Tensor]) -> None:
+    def verify(self, optimizer: AnyOptimizer, used: list[Tensor]) -> None:
         """`used` are the tensors that the loss depends on."""
         if not self.is_suspicious:
             return

@@ -8,11 +8,12 @@ from torch.optim import Optimizer
 
 from canter.core import nested
 from canter.core.tensors import is_sharded, split_like
+from canter.optim.joint import AnyOptimizer, Joint
 from canter.optim.rules import RULES
 from canter.private.eager import plain_name
 
 
-def parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters(optimizer: AnyOptimizer) -> list[Tensor]:
     groups = optimizer.param_groups
     return groups[0]["params"] if len(groups) == 1 else [p for group in groups for p in group["params"]]
 
@@ -46,6 +47,22 @@ class OptimizerState:
             if isinstance(value, Tensor):
                 p.copy_(value)
         steps_to_host(optimizer)
+
+
+class JointState:
+    def __init__(self, joint: Joint, model: nn.Module) -> None:
+        self.states = [OptimizerState(each, model) for each in joint.members]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [each.state_dict() for each in self.states]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        for each, saved in zip(self.states, state, strict=True):
+            each.load_state_dict(saved)
+
+
+def state_of(optimizer: AnyOptimizer, model: nn.Module) -> OptimizerState | JointState:
+    return JointState(optimizer, model) if isinstance(optimizer, Joint) else OptimizerState(optimizer, model)
 
 
 def _inner_optimizers(optimizer: Optimizer, prefix: str = "") -> dict[str, Optimizer]:

@@ -9,6 +9,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from canter.core import switches
+from canter.optim.joint import AnyOptimizer, Joint, members
 from canter.optim.rules import RULES
 from canter.optim.state import parameters, steps_to_host
 from canter.private.eager import write_count
@@ -22,17 +23,20 @@ def _closure(step: Any) -> inspect.Parameter | None:
     return inspect.signature(step).parameters.get("closure")
 
 
-def needs_closure(optimizer: Optimizer) -> bool:
-    return (closure := _closure(type(optimizer).step)) is not None and closure.default is inspect.Parameter.empty
+def needs_closure(optimizer: AnyOptimizer) -> bool:
+    closure = None if isinstance(optimizer, Joint) else _closure(type(optimizer).step)
+    return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def takes_closure(optimizer: Optimizer) -> bool:
+def takes_closure(optimizer: AnyOptimizer) -> bool:
     """Other people's optimizers, such as SAM, often need one that their signature makes optional."""
+    if isinstance(optimizer, Joint):
+        return False
     foreign = type(optimizer) not in RULES and not type(optimizer).step.__module__.startswith("torch.")
     return needs_closure(optimizer) or (foreign and _closure(type(optimizer).step) is not None)
 
 
-def write_counts(optimizer: Optimizer) -> list[tuple[int, int]] | None:
+def write_counts(optimizer: AnyOptimizer) -> list[tuple[int, int]] | None:
     """Changes when a parameter or a gradient does. None if torch cannot tell."""
     tensors = [tensor for p in parameters(optimizer) for tensor in (p, p.grad) if tensor is not None]
     try:
@@ -41,7 +45,7 @@ def write_counts(optimizer: Optimizer) -> list[tuple[int, int]] | None:
         return None
 
 
-def learning_rates(optimizer: Optimizer, key: str) -> dict[str, float]:
+def learning_rates(optimizer: AnyOptimizer, key: str) -> dict[str, float]:
     """The first group's rate under `key`, the second's under "key/1", and so on."""
     groups = optimizer.param_groups
     return {f"{key}/{at}" if at else key: float(g["lr"]) for at, g in enumerate(groups) if g.get("lr") is not None}
@@ -95,16 +99,22 @@ def _fused_kernel_works(kind: Any) -> bool:
     return torch.allclose(parameters(ours)[0], parameters(theirs)[0])
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    if type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer):
-        optimizer.zero_grad()
-        return
-    for p in parameters(optimizer):  # all that torch's own does, in a tenth of the time
-        p.grad = None
+def zero_grad(optimizer: AnyOptimizer) -> None:
+    for each in members(optimizer):
+        if type(each).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(each):
+            each.zero_grad()
+            continue
+        for p in parameters(each):  # all that torch's own does, in a tenth of the time
+            p.grad = None
 
 
-def step_optimizer(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None = None) -> None:
+def step_optimizer(optimizer: AnyOptimizer, may_fuse: bool, unless: Tensor | None = None) -> None:
     """`optimizer.step()`, fused if the user left that open. On a GPU, only to be void where `unless` is true."""
+    for each in members(optimizer):
+        _step(each, may_fuse, unless)
+
+
+def _step(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None) -> None:
     kind: Any = type(optimizer)
     may_fuse = may_fuse and (unless is not None or parameters(optimizer)[0].is_cpu)
     may_fuse = may_fuse and switches.is_on("fused optimizer") and _can_fuse(optimizer)
@@ -114,16 +124,19 @@ def step_optimizer(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None =
         optimizer.step()
 
 
-def hand_back(optimizer: Optimizer) -> None:
+def hand_back(optimizer: AnyOptimizer) -> None:
     """Leave the optimizer as its own `step` would have, and drop the last gradients."""
     for group in optimizer.param_groups:
         for p in group["params"]:
             p.grad = None
-    steps_to_host(optimizer)
+    for each in members(optimizer):
+        steps_to_host(each)
 
 
-def why_no_rule(optimizer: Optimizer) -> str | None:
+def why_no_rule(optimizer: AnyOptimizer) -> str | None:
     """Why this optimizer's own `step` must run, if it must."""
+    if isinstance(optimizer, Joint):
+        return next(filter(None, map(why_no_rule, optimizer.members)), None)
     if type(optimizer) not in RULES:
         return f"canter has no captured rule for {type(optimizer).__name__}"
     if is_observed(optimizer):

@@ -12,11 +12,12 @@ import numpy as np
 
 from canter.history import curves
 from canter.history.confusion import Confusion
-from canter.history.wording import duration
+from canter.history.wording import counted, duration, is_of_validation
 from canter.report import summary
 from canter.runs.reader import RunView, setting_rows
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_OF_STEPS = {"lr": "learning rate", "grad_norm": "gradient norm"}
 _MOST_CHARTS, _MOST_CLASSES, _MOST_CELLS = 18, 20, 200
 
 
@@ -39,16 +40,17 @@ def _chart(title: str, figure: Any) -> str:
 
 def _curves(runs: list[RunView]) -> str:
     names = list(dict.fromkeys(name for run in runs for name in run.history.panels()))
-    rates = list(dict.fromkeys(name for run in runs for name in run.history if name.startswith("lr")))
+    rates = list(dict.fromkeys(name for run in runs for name in run.history if name.partition("/")[0] in _OF_STEPS))
     colours = [None] if len(runs) == 1 else [f"C{at}" for at in range(len(runs))]
     charts = []
-    for name in names[:_MOST_CHARTS] + rates[:3]:
+    for name in names[:_MOST_CHARTS] + rates[:4]:
         figure, (axes,) = curves.new_figure(1)
         for run, colour in zip(runs, colours):
             curves.draw(axes, run.history.records, name, colour)
         if len(runs) == 1 and len(axes.lines) > 1:
-            axes.legend(frameon=False)
-        charts.append(_chart(name.replace("lr", "learning rate", 1) if name in rates else name, figure))
+            curves.add_legend(axes)
+        kind = name.partition("/")[0]
+        charts.append(_chart(_OF_STEPS[kind] + name.removeprefix(kind) if name in rates else name, figure))
     key = "".join(
         f'<span style="color:{matplotlib.colors.to_hex(colour)}">■</span> {escape(str(run.path))} &ensp;'
         for run, colour in zip(runs, colours)
@@ -59,33 +61,35 @@ def _curves(runs: list[RunView]) -> str:
     return f'<h2>Curves</h2>{notes}<div class="charts">{"".join(charts)}</div>' if charts else ""
 
 
+def _cell(count: float, share: float) -> str:
+    style = f"background:rgba(42,111,176,{share**0.6:.2f}){';color:#fff' * int(share > 0.5)}"
+    return f'<td style="{style}">{counted(count) if count else ""}</td>'
+
+
 def _confusion(name: str, table: Confusion) -> str:
     counts, classes = np.array(table.counts), len(table.names)
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    shares = counts / counts.sum(1, keepdims=True).clip(1e-300)
     if classes <= _MOST_CLASSES:
         tag = "span" if max(map(len, table.names)) > 2 else "div"  # long names stand on end
         lines = [
             "<tr><th></th>" + "".join(f'<th class="up"><{tag}>{escape(n)}</{tag}></th>' for n in table.names) + "</tr>"
         ]
         for label, row, weights in zip(table.names, table.counts, shares):
-            cells = (
-                f'<td style="background:rgba(42,111,176,{w**0.6:.2f}){";color:#fff" * int(w > 0.5)}">{n or ""}</td>'
-                for n, w in zip(row, weights)
-            )
+            cells = map(_cell, row, weights)
             lines.append(f"<tr><th>{escape(label)}</th>{''.join(cells)}</tr>")
         picture = f'<div class="scroll"><table class="matrix">{"".join(lines)}</table></div>'
     else:
         edges = np.arange(0, classes, -(-classes // _MOST_CELLS))
         blocks = np.add.reduceat(np.add.reduceat(counts, edges, 0), edges, 1)
         figure, (axes,) = curves.new_figure(1)
-        image = np.sqrt(blocks / blocks.sum(1, keepdims=True).clip(1))
+        image = np.sqrt(blocks / blocks.sum(1, keepdims=True).clip(1e-300))
         axes.imshow(image, cmap="Blues", interpolation="none", extent=(0, classes, classes, 0))
         axes.grid(False)
         picture = f'<div class="charts">{_chart(f"{classes:,} classes", figure)}</div>'
     per_class = list(zip(table.names, table.support, table.recall, table.precision, table.f1, table.iou))
     if classes > _MOST_CLASSES:
         per_class = sorted((row for row in per_class if row[1]), key=lambda row: row[2])[:_MOST_CLASSES]
-    rows = [[label, f"{support:,}", *(f"{x:.3f}" for x in figures)] for label, support, *figures in per_class]
+    rows = [[label, counted(support), *(f"{x:.3f}" for x in figures)] for label, support, *figures in per_class]
     rows.append(["average", "", *(f"{x:.3f}" for x in table.averages.values())])
     heads = ["class" if classes <= _MOST_CLASSES else "lowest recall", "rows", "recall", "precision", "F1", "IoU"]
     figures_table = _table([heads, *rows], kind="figures named")
@@ -113,8 +117,8 @@ def _time(run: RunView) -> str:
 
 def _details(run: RunView, alone: bool) -> str:
     parts = [] if alone else [f"<h2>{escape(str(run.path))}</h2>", _table(summary.facts(run), heads=False)]
-    validated = any(name.startswith("val/") for name in run.tables)
-    parts += [_confusion(name, t) for name, t in run.tables.items() if name.startswith("val/") or not validated]
+    validated = any(is_of_validation(name) for name in run.tables)
+    parts += [_confusion(name, t) for name, t in run.tables.items() if is_of_validation(name) or not validated]
     parts.append(_time(run))
     if run.history.records:
         parts += ["<h3>Last records</h3>", _table(run.history.rows(12), kind="figures")]

@@ -1,6 +1,6 @@
 """What both the terminal and the page say about runs, as rows of text."""
 
-from canter.history.wording import duration, headline, shown
+from canter.history.wording import duration, headline, is_of_validation, shown
 from canter.runs.reader import RunView
 
 _WAITING = 0.2  # the share of training time from which waiting for data is worth a word
@@ -10,7 +10,7 @@ def best(run: RunView) -> str:
     record = run.history.best
     if record is None:
         return "none"
-    names = dict.fromkeys([run.best_by or "", *(name for name in headline(record) if name.startswith("val/"))])
+    names = dict.fromkeys([run.best_by or "", *(name for name in headline(record) if is_of_validation(name))])
     figures = ", ".join(f"{name} {shown(name, record[name])}" for name in names)
     return f"{figures} at epoch {record['epoch']:,.0f}, step {record['step']:,.0f}"
 

@@ -97,7 +97,7 @@ class Checkpointer:
     def pause(self) -> None:
         """Before the caller of `iterate` gets a record. If it leaves the loop, the run is saved as it stands now."""
         if self.run is not None and not self.writer.is_up_to_date:
-            self.paused = saves.encode(self.state.collect(), copy=True)
+            self.paused = saves.encode(self.state.collect(), self.state.frozen_tensors(), copy=True)
 
     def go_on(self) -> None:
         """The caller has come back, and may have changed anything."""

@@ -26,6 +26,7 @@ class Encoder:
         self.shards: dict[str, Tensor] = {}
         self.names: dict[Any, str] = {}
         self.alive: list[Tensor] = []  # an address identifies a tensor only while it lives
+        self.frozen: list[str] = []  # the names of those that are not expected to change
 
     def encode(self, value: Any, path: str) -> Any:
         """Anything but plain JSON becomes {"$": its kind, "value": ...}."""

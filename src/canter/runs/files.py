@@ -13,15 +13,9 @@ from typing import Any
 
 from canter.core.errors import RunError
 
-FORMAT = 3
-STATUS, HISTORY, TABLES, BEST, SAVES, LOCK = (
-    "run.json",
-    "history.jsonl",
-    "tables.json",
-    "best.safetensors",
-    "saves",
-    "lock",
-)
+FORMAT = 4
+STATUS, HISTORY, TABLES, BEST = "run.json", "history.jsonl", "tables.json", "best.safetensors"
+SAVES, FROZEN, LOCK = "saves", "frozen", "lock"
 MOST_JSON_BYTES = 1 << 29
 _SAVE_NAME = re.compile(r"(\d{6,})-step(\d+)-(\d{8}T\d{6})Z")
 

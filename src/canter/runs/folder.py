@@ -4,7 +4,7 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from canter.core.errors import RunError, check_counts
 from canter.history.confusion import Confusion
-from canter.runs import best_file, files, saves
+from canter.runs import best_file, files, frozen, saves
 from canter.runs.files import Damaged
 
 
@@ -24,6 +24,7 @@ class Run:
     minutes         Also save when this long has passed since the last save.
     keep            How many saves to keep; None keeps all.
     accept_changes  Go on with the run in the folder even if it began with other settings or data.
+    whole_best      Put frozen weights into `best.safetensors` too, although the folder already holds them.
     """
 
     path: str | PathLike[str]
@@ -32,6 +33,7 @@ class Run:
     minutes: float = 5.0
     keep: int | None = 2
     accept_changes: bool = False
+    whole_best: bool = False
 
     def __post_init__(self) -> None:
         check_counts(every=self.every, keep=self.keep)
@@ -46,6 +48,7 @@ class Folder:
         self.path = Path(path).expanduser().absolute()
         self.status: dict[str, Any] = {}
         self.damaged: list[Path] = []
+        self.frozen_files: dict[Path, set[str]] = {}  # by save
         self.written: list[dict[str, float]] | None = None  # the records in the history file
         self.tables: dict[str, Confusion] | None = None
 
@@ -105,9 +108,10 @@ class Folder:
             raise RunError(f"No whole save is left in {self.path}. {why} To start afresh, choose another run_dir.")
         return None
 
-    def next_save(self, step: int) -> Path:
-        found = files.saves(self.path)
-        return self.path / files.SAVES / files.save_name(found[-1].serial + 1 if found else 1, step)
+    def next_save(self, step: int) -> tuple[int, Path]:
+        """Its serial number, and its place."""
+        serial = max((save.serial for save in files.saves(self.path)), default=0) + 1
+        return serial, self.path / files.SAVES / files.save_name(serial, step)
 
     def prune(self, keep: int | None, spared: set[str]) -> None:
         """Call this only once a new save is safe."""
@@ -117,6 +121,17 @@ class Folder:
         for save in files.saves(self.path)[:-keep] if keep else ():
             if save.path.name not in spared:
                 saves.remove(save.path)
+        if (self.path / files.FROZEN).is_dir():
+            frozen.remove_all_but(
+                self.path, {name for save in files.saves(self.path) for name in self._uses(save.path)}
+            )
+
+    def _uses(self, save: Path) -> set[str]:
+        """The files of frozen tensors that a save needs."""
+        if save not in self.frozen_files:
+            with suppress(Damaged):
+                self.frozen_files[save] = {file for file, _ in saves.frozen_places(save).values()}
+        return self.frozen_files.get(save, set())
 
     def report(self, **fields: Any) -> None:
         status = self.status | {"canter_format": files.FORMAT} | fields

@@ -9,13 +9,13 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from canter.core import nested
 from canter.core.errors import RunError
 from canter.data import fingerprint
 from canter.losses.criterion import PerRow, Summed
-from canter.losses.objective import Phase, setting_prefix
+from canter.losses.objective import Objective, Phase, setting_prefix
+from canter.optim.joint import AnyOptimizer, name_of
 from canter.private.eager import COMPILED_CHILD, plain_name
 
 Settings = dict[str, Any]
@@ -42,7 +42,7 @@ def label(value: Any) -> Any:
         return _call(label(value.func), value.keywords)
     if isinstance(value, nn.Module):
         return _of_module(value, dict(value.named_buffers()))
-    if isinstance(value, (Summed, PerRow)):
+    if isinstance(value, (Summed, PerRow, Objective)):
         return _call(*value.saved_label())
     if dataclasses.is_dataclass(value):  # the user's, or a public one of canter's
         return _call(type(value).__name__, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
@@ -71,8 +71,8 @@ def of_model(model: nn.Module) -> Settings:
     return settings | {"model.dtype": sorted({str(p.dtype) for p in model.parameters()})}
 
 
-def of_optimizer(optimizer: Optimizer, prefix: str) -> Settings:
-    settings: Settings = {f"{prefix}optimizer": type(optimizer).__name__}
+def of_optimizer(optimizer: AnyOptimizer, prefix: str) -> Settings:
+    settings: Settings = {f"{prefix}optimizer": name_of(optimizer)}
     for at, group in enumerate(optimizer.param_groups):
         name = prefix + (f"group {at} " if at else "")
         settings |= {name + key: label(value) for key, value in group.items() if key not in _NOT_MATHS}
@@ -81,9 +81,13 @@ def of_optimizer(optimizer: Optimizer, prefix: str) -> Settings:
 
 
 def of_schedule(schedule: Any, key: str) -> Settings:
+    if isinstance(schedule, (list, tuple)):
+        each = [of_schedule(item, f"{key} {at}") for at, item in enumerate(schedule)]
+        return {name: value for settings in each for name, value in settings.items()}
     inner = getattr(schedule, "scheduler", schedule)
     if not hasattr(inner, "state_dict"):
-        return {key: label(inner)}
+        is_by_epoch = callable(inner) and getattr(schedule, "when", None) == "epoch"
+        return {key: label(inner)} | ({f"{key}.per": "epoch"} if is_by_epoch else {})
     state = {
         name: value
         for name, value in inner.state_dict().items()
@@ -103,7 +107,7 @@ def describe(model: nn.Module, phases: dict[str, Phase], others: dict[str, Any])
     return settings | {name: label(value) for name, value in others.items()} | of_model(model)
 
 
-def numbers_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+def numbers_of(optimizer: AnyOptimizer) -> list[dict[str, Any]]:
     """Each group's rate and like settings."""
     return [
         {

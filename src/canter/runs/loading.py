@@ -28,7 +28,7 @@ def load_weights(script: Script, path: str | PathLike[str]) -> None:
     else:
         saved = world.lead(lambda: saves.read(find_save(place)))
         modules.load_weights(script.state.model, saved["model"]["weights"])
-        script.job.learn_headings(saved["job"])
+        _learn_of_data(script, saved)
         took = f"Took the last weights of {place}, from step {saved['progress']['step']:,}."
         best = saved["best"]["record"]
         if best is not None and world.lead((place / files.BEST).exists):
@@ -82,11 +82,16 @@ def _saved_best(script: Script) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         key = f"{setting_prefix(phase.name)}loss"
         if job.kind(then.get(key)) != job.kind(now.get(key)):
             rest.pop(f"criterion:{phase.name}", None)
-    script.job.learn_headings(saved["job"])
+    _learn_of_data(script, saved)
     script.note_weights_loaded(saved["job"]["stage"].get("batch_size"))
     if world.leads:
-        best_file.mend(folder.path, best)
+        best_file.mend(folder.path, best, script.writer.run is not None and script.writer.run.whole_best)
     return best["weights"], rest
+
+
+def _learn_of_data(script: Script, saved: dict[str, Any]) -> None:
+    script.job.learn_headings(saved["job"])
+    script.state.earlier_form = saved["batch form"]
 
 
 def refuse_gone_weights(script: Script) -> None:

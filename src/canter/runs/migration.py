@@ -7,8 +7,22 @@ Tree = dict[str, Any]
 
 
 def to_present_format(tree: Tree, version: int) -> Tree:
-    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+    for migrate in (_from_format_1, _from_format_2, _from_format_3)[version - 1 :]:
         tree = migrate(tree)
+    return tree
+
+
+def _from_format_3(tree: Tree) -> Tree:
+    """Format 3 had no stages, splits or carries, and noted by its step where the best began to be judged."""
+    tree["stage"] = {"settings": {}, "first step": 0}
+    tree["batch form"], tree["progress"]["opening"] = [], False
+    tree["best"]["since"] = sum(record["step"] <= tree["best"]["since"] for record in tree["history"])
+    for name, part in tree.items():
+        if name.startswith("schedule:") and "bases" in part:
+            part["origin"] = [0, 0, 0]
+    for process in tree["processes"]:
+        tally = process.pop("validation tally", None)
+        process |= {"validation tallies": {} if tally is None else {"": tally}, "carries": {}}
     return tree
 
 

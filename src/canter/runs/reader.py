@@ -33,7 +33,7 @@ class RunView:
         try:
             found = files.parse(files.read_bytes(path), path) if path.exists() else {}
             tables = {
-                name: Confusion([list(map(int, row)) for row in t["counts"]], list(map(str, t["names"])))
+                name: Confusion([list(map(_count, row)) for row in t["counts"]], list(map(str, t["names"])))
                 for name, t in found.items()
             }
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -53,6 +53,12 @@ class RunView:
         saves = [{"step": save.step, "time": save.time, "path": str(save.path)} for save in self.saves]
         records = list(map(plain, self.history.records))
         return {"path": str(self.path), **fields, "best": plain(self.history.best), "history": records, "saves": saves}
+
+
+def _count(value: Any) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(value)
+    return value
 
 
 def _is_held(folder: Path) -> bool:
@@ -92,9 +98,11 @@ def read(folder: Path) -> RunView:
         raise Damaged(f"{folder} is damaged: its saves are gone.")
     try:
         best, sign = status["best"], 1 if status["best"]["mode"] == "min" else -1
-        scored = [
-            r for r in history.records if r["step"] > best["since"] and math.isfinite(r.get(best["name"], math.nan))
-        ]
+        if "records before" in best:
+            judged = history.records[best["records before"] :]
+        else:  # up to format 3
+            judged = [record for record in history.records if record["step"] > best["since"]]
+        scored = [record for record in judged if math.isfinite(record.get(best["name"], math.nan))]
         history.best = min(scored, key=lambda record: sign * record[best["name"]], default=None)
         plan = {"compiled": bool(status["plan"]["compiled"]), "reason": str(status["plan"]["reason"])}
         about = dict(status.get("settings", {})), dict(status.get("versions", {}))

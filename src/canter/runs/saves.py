@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from canter.core.errors import RunError
+from canter.core.tensors import identity, is_set, is_sharded
 from canter.distributed.world import World
-from canter.runs import codec, files, migration
+from canter.runs import codec, files, frozen, migration
 from canter.runs.files import Damaged
 
 MANIFEST, _STATE, _TENSORS, _SHARDS = "manifest.json", "state.json", "tensors.safetensors", "shards"
@@ -30,18 +33,23 @@ def _checksum(path: Path) -> list[int]:
 Encoded = tuple[dict[str, Any], codec.Encoder]
 
 
-def encode(tree: dict[str, Any], copy: bool = False) -> Encoded:
+def encode(tree: dict[str, Any], unchanging: Iterable[Tensor] = (), copy: bool = False) -> Encoded:
     """With `copy`, it stays as it is whatever happens to the tree's tensors."""
     encoder = codec.Encoder()
     state = {name: encoder.encode(branch, name) for name, branch in tree.items()}
+    known = (identity(tensor) for tensor in unchanging if is_set(tensor) and not is_sharded(tensor))
+    encoder.frozen = list(dict.fromkeys(encoder.names[key] for key in known if key in encoder.names))
     if copy:
         encoder.tensors = {name: tensor.to("cpu", copy=True) for name, tensor in encoder.tensors.items()}
         encoder.shards = {name: tensor.clone() for name, tensor in encoder.shards.items()}
     return state, encoder
 
 
-def write(path: Path, encoded: Encoded, world: World) -> None:
-    """Every process calls this. The first writes, except that each writes its own pieces of sharded tensors."""
+def write(path: Path, encoded: Encoded, world: World, serial: int | None = None) -> None:
+    """Every process calls this. The first writes, except that each writes its own pieces of sharded tensors.
+
+    A save that has a `serial` is one of a run's, and leaves frozen tensors to the run's folder.
+    """
     state, encoder = encoded
     beside = path.with_name(f".{path.name}.tmp")
 
@@ -59,13 +67,14 @@ def write(path: Path, encoded: Encoded, world: World) -> None:
                 f"The state holds over {files.MOST_JSON_BYTES >> 20} MB of JSON. Keep large things as tensors."
             )
         (beside / _STATE).write_text(text, "ascii")
-        save_file(codec.storable(encoder.tensors), beside / _TENSORS)
+        places = {} if serial is None else frozen.Store(_run_of(path)).place(encoder.tensors, encoder.frozen, serial)
+        save_file(codec.storable({k: t for k, t in encoder.tensors.items() if k not in places}), beside / _TENSORS)
         shutil.copymode(beside / _STATE, beside / _TENSORS)
         written = sorted(file for file in beside.rglob("*") if file.is_file())
         with ThreadPoolExecutor(len(written) + 1) as pool:  # the checksums are taken while the disk is busy
             syncs = [pool.submit(files.sync, file) for file in written]
             sums = {file.relative_to(beside).as_posix(): _checksum(file) for file in written}
-            (beside / MANIFEST).write_text(json.dumps({"canter_format": files.FORMAT, "files": sums}, indent=1))
+            (beside / MANIFEST).write_text(json.dumps({"canter_format": files.FORMAT, "files": sums, "frozen": places}))
             syncs += [pool.submit(files.sync, item) for item in {beside / MANIFEST, *(file.parent for file in written)}]
             for done in syncs:
                 done.result()
@@ -83,6 +92,18 @@ def write(path: Path, encoded: Encoded, world: World) -> None:
     finally:
         if world.leads:
             shutil.rmtree(beside, ignore_errors=True)
+
+
+def _run_of(save: Path) -> Path:
+    return save.resolve().parent.parent
+
+
+def frozen_places(path: Path) -> frozen.Places:
+    places = files.read_marked(path / MANIFEST).get("frozen", {})
+    pairs = places.values() if isinstance(places, dict) else [None]
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
+        raise Damaged(f"{path / MANIFEST} is damaged.")
+    return places
 
 
 def _stranger(path: Path) -> Path | None:
@@ -126,6 +147,7 @@ def verify(path: Path) -> None:
         sized = name in present and isinstance(recorded, list) and recorded[:1] == [(path / name).stat().st_size]
         if not sized or _checksum(path / name) != recorded:
             raise Damaged(f"{path / name} is damaged: its size or checksum is not what was written.")
+    frozen.read(_run_of(path), frozen_places(path))
 
 
 def locate(path: Path) -> Path:
@@ -142,8 +164,8 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
 
     def load() -> Any:
         content = files.parse(files.read_bytes(path / _STATE), path / _STATE)
-        mapped = load_file(path / _TENSORS)  # copied, since the run outlives this file
-        tensors = {name: tensor.clone() for name, tensor in mapped.items()}
+        mapped = load_file(path / _TENSORS) | frozen.read(_run_of(path), frozen_places(path))
+        tensors = {name: tensor.clone() for name, tensor in mapped.items()}  # the run outlives those files
         return files.read_marked(path / MANIFEST)["canter_format"], content["state"], content["shards"], tensors
 
     try:

@@ -13,12 +13,13 @@ from typing import Any, Literal
 
 from canter.core.errors import RunError
 from canter.data.source import Source
-from canter.execution.executor import BoundPhase
 from canter.losses.objective import setting_prefix
 from canter.runs import files, job, saves
 from canter.runs.fits import Call, Calls, End
 from canter.runs.job import Changes, Job, Settings
+from canter.runs.staging import Staging
 from canter.runs.writer import RunWriter
+from canter.state import stage as stages
 
 log = logging.getLogger("canter")
 
@@ -42,9 +43,9 @@ class _Newest:
 
 
 class Script:
-    def __init__(self, writer: RunWriter, this_job: Job, phases: list[BoundPhase], sharded: bool) -> None:
+    def __init__(self, writer: RunWriter, this_job: Job, staging: Staging, sharded: bool) -> None:
         self.writer, self.state, self.fits, self.world = writer, writer.state, writer.fits, writer.world
-        self.job, self.phases, self.sharded = this_job, phases, sharded
+        self.job, self.staging, self.phases, self.sharded = this_job, staging, staging.phases, sharded
         self.first_settings: Settings = {}  # as the first fit found them
         # The model's weights: "initial" until a fit or a load; "gone" after a fit whose end the run no longer keeps.
         self.weights: Literal["initial", "own", "gone"] = "initial"
@@ -55,8 +56,9 @@ class Script:
         self._newest: _Newest | None = None
         self._accepted: Changes = {}  # changes to the job, which take effect when the script has caught up
         self._last_end: tuple[End, Settings] | None = None  # how the last fit left the trainer
-        self._last_fit_raised = False
-        self._validation: Any = None  # the latest validation data, if no checksum can see into it
+        self._edits_before_fit: Settings | None = None
+        self.last_fit_raised = False
+        self._validation: dict[str, Any] = {}  # the latest validation data, where no checksum can see into it
 
     @property
     def is_behind(self) -> bool:
@@ -67,12 +69,18 @@ class Script:
     def load(self, path: Path) -> None:
         """`trainer.load`: the save's settings replace the trainer's, as far as they fit."""
         saved = saves.read(path, self.world, split=self.sharded)
+        is_of_a_stage = f"{stages.PREFIX}optimizer" in saved["stage"]["settings"]
         for key, (then, now) in job.differences(saved["job"], self.job.describe()).items():
-            if key.endswith("optimizer") and now is not None:
+            if (
+                key.endswith("optimizer")
+                and now is not None
+                and not is_of_a_stage
+                and not key.startswith(stages.PREFIX)
+            ):
                 raise RunError(
                     f"{path} was saved with {key} {then}, not {now}. For its weights alone, use load_weights."
                 )
-        self.state.restore(saved, leave_out={"fits"})
+        self.staging.load(saved)
         self.state.progress.set_record_pending(False)
         self.writer.note_changed()
         self.has_trained, self.has_finished_a_fit, self.weights = False, False, "own"
@@ -82,6 +90,7 @@ class Script:
 
     def resume(self, stage: Settings) -> Place:
         """Load what the folder holds for this fit, unless this trainer wrote it."""
+        self._edits_before_fit = self._edits()  # now, before a schedule sets its first rate
         run, newest = self.writer.run, self._read_newest()
         if run is None or newest is None:
             return Place()
@@ -98,7 +107,7 @@ class Script:
 
         end = fits[at].end
         if end is not None:
-            self._go_to_end(newest.state, fits[at].stage, end)
+            self._go_to_end(newest.state, fits[at].stage, end, self._accepted | fit_changes)
             return Place(resumed=True, end=end)
         changes = self._accepted | fit_changes
         self._restore(newest.state, changes)
@@ -156,14 +165,14 @@ class Script:
         pairs = {key: (fit.edits.get(key, before.get(key)), edits.get(key, before.get(key))) for key in keys}
         return {key: (then, now) for key, (then, now) in pairs.items() if then != now}
 
-    def _go_to_end(self, newest: dict[str, Any], stage: Settings, end: End) -> None:
+    def _go_to_end(self, newest: dict[str, Any], stage: Settings, end: End, changes: Changes) -> None:
         """Put the trainer as an earlier fit left it. If that fit's last save is not kept, the weights stay behind."""
         path = self.writer.folder.path / files.SAVES / (end.save or "")
         self.has_finished_a_fit = True
         if end.save is not None and self.world.lead(lambda: _is_whole(path)):
-            self._restore(saves.read(path, self.world, split=self.sharded), self._accepted)
+            self._restore(saves.read(path, self.world, split=self.sharded), changes)
             return
-        self.weights = "gone"
+        self.weights, self.state.stage.is_new = "gone", False
         self.job.begin_stage(stage, self.job.settings)
         records = newest["history"][: end.records] + ([end.closing] if end.closing else [])
         self.state.restore_counts(end.epoch, end.step, records, end.best)
@@ -174,11 +183,15 @@ class Script:
     def _restore(self, saved: dict[str, Any], changes: Changes) -> None:
         """An accepted change must take effect, so the saved state does not overwrite it."""
         leave_out = {"fits"} | ({"preprocess"} & changes.keys())
-        wanted_groups = []
+        stage, wanted_groups = self.state.stage, []
         for phase in self.phases:
             prefix = setting_prefix(phase.name)
-            of_optimizer = job.of_optimizer(phase.optimizer, prefix)
-            changed = [key for key in changes if key in of_optimizer or key.startswith(f"{prefix}schedule")]
+            of_optimizer = job.of_optimizer(phase.optimizer, stages.PREFIX if stage.has_optimizer else prefix)
+            of_schedule = f"{stages.PREFIX if stage.settings else prefix}schedule"
+            changed = [key for key in changes if key in of_optimizer or key.startswith(of_schedule)]
+            if saved["stage"]["settings"] != stage.settings:
+                changed += [key for key in changes if key.startswith(stages.PREFIX)]
+                leave_out.add("stage")
             if changed:
                 leave_out.add(f"schedule:{phase.name}")
                 wanted_groups.append((phase, [dict(group) for group in phase.optimizer.param_groups]))
@@ -193,7 +206,10 @@ class Script:
         for phase, groups in wanted_groups:
             for group, settings in zip(phase.optimizer.param_groups, groups):
                 group.update(settings)
-            phase.schedule.jump(self.state.progress)
+            if stage.settings:
+                stage.is_new = True  # its schedule starts again
+            else:
+                phase.schedule.jump(self.state.progress)
         if any(key.startswith("model") for key in changes):
             for p, flag in wanted_flags:
                 p.requires_grad_(flag)
@@ -203,10 +219,10 @@ class Script:
     def note_first_settings(self) -> None:
         self.first_settings = self.first_settings or self.job.describe()
 
-    def note_validation(self, val: Source | None) -> bool:
+    def note_validation(self, splits: dict[str, Source]) -> bool:
         """Returns whether it is another object than the last fit's, where no checksum can tell."""
-        before, self._validation = self._validation, None if val is None else val.opaque()
-        return before is not None and self._validation is not before
+        before, self._validation = self._validation, {split: val.opaque() for split, val in splits.items()}
+        return any(each is not None and self._validation.get(split) is not each for split, each in before.items())
 
     def note_nothing_to_do(self, counted_in_steps: bool) -> None:
         """That is as it should be in a rerun. Otherwise the user has taken the totals for further epochs or steps."""
@@ -226,7 +242,7 @@ class Script:
         fits = self.fits
         if self.writer.run is None:
             return False
-        is_retried = self._last_fit_raised and bool(fits) and not job.stage_changes(fits[-1].stage, stage)
+        is_retried = self.last_fit_raised and bool(fits) and not job.stage_changes(fits[-1].stage, stage)
         if resumed or is_retried:
             fits[-1].stage = stage
             return False
@@ -234,14 +250,14 @@ class Script:
         if fits and self._last_end is not None:
             fits[-1].end = self._last_end[0]
             stopped_early = not fits[-1].reached(fits[-1].stage)
-        fits.append(Call(stage, self._edits()))
+        fits.append(Call(stage, self._edits_before_fit))
         self.writer.note_changed()
         return stopped_early
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """Around a fit's loop."""
-        self.weights, self._last_fit_raised = "own", True
+        self.weights, self.last_fit_raised = "own", True
         try:
             yield
         except GeneratorExit:  # see `note_left_early`
@@ -250,7 +266,7 @@ class Script:
             self.note_end()
             raise
         self.note_end()
-        self.has_finished_a_fit, self._last_fit_raised = True, False
+        self.has_finished_a_fit, self.last_fit_raised = True, False
 
     @contextmanager
     def counting_steps(self) -> Iterator[None]:
@@ -282,7 +298,7 @@ class Script:
         """The caller of `iterate` has left its loop, and the state at its last record has been saved."""
         if self._last_end is not None:
             self._last_end[0].save = self.writer.newest
-        self.has_finished_a_fit, self._last_fit_raised = True, False
+        self.has_finished_a_fit, self.last_fit_raised = True, False
 
 
 def _find_first(fits: Calls, stage: Settings, accepting: bool) -> int:

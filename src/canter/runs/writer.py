@@ -55,9 +55,10 @@ class RunWriter:
         if self.run is None:
             return
         self.write_history()
-        path = self.world.lead(lambda: self.folder.next_save(self.state.progress.step))
+        serial, path = self.world.lead(lambda: self.folder.next_save(self.state.progress.step))
         with modes.lock(self.state.model):
-            saves.write(path, encoded or saves.encode(self.state.collect()), self.world)
+            encoded = encoded or saves.encode(self.state.collect(), self.state.frozen_tensors())
+            saves.write(path, encoded, self.world, serial)
         self.note_loaded(path.name, up_to_date=True)
         self.publish()
         if self.world.leads:
@@ -73,7 +74,7 @@ class RunWriter:
             self.folder.report(
                 **fields,
                 plan={"compiled": plan.compiled, "reason": plan.reason},
-                best={"name": best.name, "mode": "min" if best.sign == 1 else "max", "since": best.since},
+                best={"name": best.name, "mode": "min" if best.sign == 1 else "max", "records before": best.since},
             )
 
     def publish(self) -> None:
@@ -84,19 +85,19 @@ class RunWriter:
             self.write_status(saved=True)
             if self.world.leads:
                 self.folder.publish_tables(self.state.history.tables)
-            self._publish_best()
+            self._publish_best(self.run.whole_best)
         except (OSError, SafetensorError) as error:
             raise OSError(f"Could not write in {self.folder.path}: {error}. Its saves are intact.") from error
 
-    def _publish_best(self) -> None:
+    def _publish_best(self, whole: bool) -> None:
         best, path = self.state.best, self.folder.path
         record, name = best.record, best.name
         if record is None or name is None or best.weights is None or record is self._published:
             return
         # At the start of a fit the file is read, to find damage. Later it is known to be out of date.
-        if self._published is not None or not self.world.lead(lambda: best_file.is_of(path, record, name)):
+        if self._published is not None or not self.world.lead(lambda: best_file.is_of(path, record, name, whole)):
             weights = {key: self._whole(value) for key, value in best.weights.items()}
-            self.world.lead(lambda: best_file.write(path, weights, record, name))
+            self.world.lead(lambda: best_file.write(path, weights, record, name, whole))
         self._published = record
 
     def _whole(self, value: Any) -> Tensor | None:

@@ -1,11 +1,12 @@
 """Everything that a run is, between two steps."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from canter.core import nested
 from canter.core.errors import NonFiniteError, RunError
@@ -14,18 +15,24 @@ from canter.core.tensors import local_part, running_statistics
 from canter.data.source import Source
 from canter.data.streams import Stream
 from canter.distributed.world import World
+from canter.execution.executor import BoundPhase
 from canter.execution.plan import Plan
 from canter.history.best import Best
 from canter.history.confusion import Confusion
 from canter.history.records import History, Record
+from canter.losses.carry import Carry
 from canter.metrics.sums import MetricSums, Sums, add_sums
 from canter.optim import gradients
+from canter.optim.joint import AnyOptimizer
+from canter.optim.modes import OptimizerModes
 from canter.optim.scaler import LossScaler
+from canter.optim.scheduling import Schedule
 from canter.optim.stale import StaleCheck, outside_parameters
-from canter.optim.state import OptimizerState, parameters
+from canter.optim.state import parameters, state_of
 from canter.private.eager import plain_name
 from canter.state.modes import Modes
 from canter.state.modules import ModuleState, copy_weights
+from canter.state.stage import Stage
 
 
 class TrainState:
@@ -36,26 +43,57 @@ class TrainState:
         world: World,
         model: nn.Module,
         other_modules: dict[str, nn.Module],
-        optimizers: dict[str, Optimizer],
+        phases: Sequence[BoundPhase],
         scaler: LossScaler,
         sums: MetricSums,
-        val_sums: MetricSums,
+        new_val_sums: Callable[[], MetricSums],
         more_parts: dict[str, Any],
     ) -> None:
-        self.world, self.model, self.optimizers, self.scaler = world, model, optimizers, scaler
+        self.world, self.model, self.scaler, self.stage = world, model, scaler, Stage()
+        optimizers: dict[str, AnyOptimizer] = {}  # by phase
+        self.optimizers, self.optimizer_modes = optimizers, OptimizerModes(optimizers.values())
+        self.carries: dict[str, Carry] = {phase.name: phase.carry for phase in phases if phase.carry.is_used}
         self.other_modules = other_modules  # a preprocess or a criterion that is a module
-        self.sums, self.val_sums = sums, val_sums  # a torchmetrics wrapper may remember earlier validations
+        self.sums = sums
+        # By split. A torchmetrics wrapper may remember earlier validations.
+        self.val_sums: defaultdict[str, MetricSums] = defaultdict(new_val_sums)
         self.progress, self.history, self.best, self.plan = Progress(), History(), Best(), Plan()
         self.modes = Modes(model, lambda: [p for optimizer in optimizers.values() for p in parameters(optimizer)])
-        self.stale = StaleCheck([model, *other_modules.values()], list(optimizers.values()))
+        self.stale = StaleCheck([model, *other_modules.values()], optimizers.values())
         self.modules = {name: ModuleState(module) for name, module in ({"model": model} | other_modules).items()}
         self.source: Source | None = None  # the training data
         self.loaded_position: dict[str, Any] | None = None  # until there is data to give it to
+        self.earlier_form: list[int] = []  # of the batches before those of `source`
 
         self.parts: dict[str, Any] = {"model": self.modules["model"], "modes": self.modes}
         self.parts |= {"progress": self.progress, "best": self.best} | self.modules
-        self.parts |= {f"optimizer:{name}": OptimizerState(each, model) for name, each in optimizers.items()}
-        self.parts |= {"scaler": scaler} | more_parts
+        self.parts |= {"scaler": scaler, "stage": self.stage, "optimizer modes": self.optimizer_modes}
+        for phase in phases:
+            self.use_optimizer(phase.name, phase.optimizer, phase.schedule)
+        self.parts |= more_parts
+
+    def use_optimizer(self, phase: str, optimizer: AnyOptimizer | None, schedule: Schedule) -> None:
+        self.optimizers.pop(phase, None)
+        self.parts.pop(f"optimizer:{phase}", None)
+        if optimizer is not None:
+            self.optimizers[phase], self.parts[f"optimizer:{phase}"] = optimizer, state_of(optimizer, self.model)
+        self.parts[f"schedule:{phase}"] = schedule
+
+    @property
+    def batch_form(self) -> list[int]:
+        """Of the batches that it has been trained on."""
+        return self.earlier_form if self.source is None or self.source.form is None else self.source.form
+
+    def reset_carries(self) -> None:
+        for carry in self.carries.values():
+            carry.reset()
+
+    def frozen_tensors(self) -> list[Tensor]:
+        """The weights that no step trains, and the buffers that are no running statistics."""
+        changing = {id(p) for each in self.optimizers.values() for p in parameters(each) if p.requires_grad}
+        changing |= set(map(id, running_statistics(self.model)))
+        modules = [self.model, *self.other_modules.values()]
+        return [t for each in modules for t in (*each.parameters(), *each.buffers()) if id(t) not in changing]
 
     def take_up_changes(self, new_epoch: bool) -> None:
         """Before steps: the user's code may have unfrozen or replaced layers. The costlier look is once an epoch."""
@@ -80,10 +118,11 @@ class TrainState:
             source.load_state_dict(position)
         elif position is not None:
             in_mid_epoch = position["position"] or position["restart"]
+            self.reset_carries()
             source.take_over(self.progress.epoch, bool(position["over"]), self.progress.attempts if in_mid_epoch else 0)
         else:
             source.start(self.progress.epoch)
-        self.source = source
+        self.earlier_form, self.source = self.batch_form, source
         return source
 
     def _position(self) -> dict[str, Any] | None:
@@ -122,13 +161,17 @@ class TrainState:
             "tally": self.sums.state_dict(),
             "plan": self.plan.state_dict(),
         }
-        own["validation tally"] = self.val_sums.state_dict()
+        own["validation tallies"] = {split: sums.state_dict() for split, sums in self.val_sums.items()}
+        own["carries"] = {phase: carry.state_dict() for phase, carry in self.carries.items()}
         if self.world.size > 1:
             own["buffers"] = list(self.model.buffers())
             own = nested.on_tensors(Tensor.cpu, own)
-        tables = {name: [torch.tensor(table.counts), table.names] for name, table in self.history.tables.items()}
-        saved = {name: part.state_dict() for name, part in self.parts.items()}
-        return saved | {"history": self.history.records, "tables": tables, "processes": self.world.gather(own)}
+        tables = {
+            name: [torch.from_numpy(np.array(table.counts)), table.names] for name, table in self.history.tables.items()
+        }
+        saved = {name: part.state_dict() for name, part in self.parts.items()} | self.stage.parked
+        saved |= {"batch form": self.batch_form, "history": self.history.records, "tables": tables}
+        return saved | {"processes": self.world.gather(own)}
 
     def _refuse_non_finite(self) -> None:
         """Finite gradients can still carry a weight past the largest float."""
@@ -149,9 +192,13 @@ class TrainState:
         self.history.best = self.best.record
         processes = saved["processes"]
         own = processes[self.world.rank] if len(processes) == self.world.size else self._regrouped(processes)
-        self.source, self.loaded_position = None, own["data"]
+        self.source, self.loaded_position, self.earlier_form = None, own["data"], saved["batch form"]
         self.sums.load_state_dict(own["tally"])
-        self.val_sums.load_state_dict(own.get("validation tally", {"sums": {}, "foreign": {}}))
+        self.val_sums.clear()
+        for split, tally in own.get("validation tallies", {}).items():
+            self.val_sums[split].load_state_dict(tally)
+        for phase, carry in self.carries.items():
+            carry.load_state_dict(own.get("carries", {}).get(phase, []))
         self.plan.load_state_dict(own["plan"])
         for buffer, values in zip(self.model.buffers(), own.get("buffers", ())):
             buffer.copy_(values)
@@ -168,10 +215,10 @@ class TrainState:
         first = processes[0]
         data = first["data"] or {}
         objects = any(first["tally"]["foreign"].values()) or first["tally"].get("by place")
-        if data.get("position") and (data.get("own") or objects):
+        if data.get("position") and (data.get("own") or objects or first["carries"]):
             raise RunError(
-                f"The run stopped in mid-epoch on {len(processes)} processes, each with a stream or an outside "
-                f"metric's state of its own. Finish the epoch on {len(processes)} before changing to {self.world.size}."
+                f"The run stopped in mid-epoch on {len(processes)} processes, each with a stream, a carry or a "
+                f"metric's rows of its own. Finish the epoch on {len(processes)} before changing to {self.world.size}."
             )
         sums: Sums = {}
         for process in processes if self.world.leads else ():

@@ -20,8 +20,11 @@ from canter.execution.graphs.step_graphs import StepGraphs
 from canter.execution.graphs.traces import CapturedStep
 from canter.kernels.draws import Draws
 from canter.metrics.sums import Sums, count_of, total_of
+from canter.optim.joint import members
 from canter.private.eager import plain_name
 from canter.step import MicroBatchOutput, StepRequest, Totals
+
+_PLAIN_SUMS = ("total", "count", "norms", "steps")
 
 
 class DryRuns:
@@ -46,12 +49,13 @@ class DryRuns:
         with_gradient = [at for at, used in enumerate(call.trace.returned["used"]) if used]
         params, states = [captured.params[at] for at in with_gradient], [update.states[at] for at in with_gradient]
 
-        def results(total: Any, states: list[dict[str, Any]], for_hooks: dict[str, Any]) -> Results:
-            return {"the loss": _scalar(total)} | state | self._named_state(params, states) | _named_needs(for_hooks)
+        def results(total: Any, states: list[dict[str, Any]], for_hooks: dict[str, Any], carry: Any) -> Results:
+            handed_on = _named_needs(for_hooks | {"carry": carry})
+            return {"the loss": _scalar(total)} | state | self._named_state(params, states) | handed_on
 
         def run_graph() -> Results:
             traced.update(_dry_run(call))
-            return results(traced["total"], states, traced["for_hooks"])
+            return results(traced["total"], states, traced["part"].for_hooks, traced["part"].carry)
 
         def run_plain(noise: Noise) -> Results | None:
             backward = partial(self._plain_backward, captured, Draws.of(traced["draws"]), noise)
@@ -59,10 +63,9 @@ class DryRuns:
             output = step.train_step(plain.model, plain.optimizer, self.config, request, [micro_batch], backward)
             if output.failed or not output.totals.count:
                 return None
-            own = [self.phase.optimizer.state.get(p, {}) for p in params]
-            return results(output.totals.total, own, output.for_hooks)
+            return results(output.totals.total, self._states(params), output.for_hooks, output.parts[0].carry)
 
-        tensors = [*state.values(), *nested.tensors((micro_batch.batch, update.states)), *more]
+        tensors = [*state.values(), *nested.tensors((micro_batch, update.states)), *more]
         return self._agree(call, tensors, run_graph, run_plain)
 
     def first_half(self, call: Call, captured: CapturedStep, micro_batch: MicroBatch) -> bool:
@@ -74,7 +77,7 @@ class DryRuns:
         def results(output: MicroBatchOutput, grads: list[Any]) -> Results:
             by_name = {name: grad for name, grad in zip(names, grads) if grad is not None}
             sums = named_sums({key: _scalar(value) for key, value in output.sums.items()})
-            return sums | by_name | held | _named_needs(output.for_hooks)
+            return sums | by_name | held | _named_needs(output.for_hooks | {"carry": output.carry})
 
         def run_graph() -> Results:
             early: dict[int, Tensor] = {}
@@ -92,7 +95,7 @@ class DryRuns:
                 return None
             return results(output, [p.grad for p in captured.params])
 
-        return self._agree(call, [*held.values(), *nested.tensors(micro_batch.batch)], run_graph, run_plain)
+        return self._agree(call, [*held.values(), *nested.tensors(micro_batch)], run_graph, run_plain)
 
     def second_half(self, call: Call, params: list[Tensor], totals: Totals) -> bool:
         if self.steps_until_due(call) > 0:
@@ -110,7 +113,7 @@ class DryRuns:
             noise.add_to_gradients(self.plain.optimizer.grads())
             if not step.clip_and_update(self.plain.optimizer, self.config, StepRequest(), totals).applied:
                 return None
-            return weights | self._named_state(params, [self.phase.optimizer.state[p] for p in params])
+            return weights | self._named_state(params, self._states(params))
 
         return self._agree(call, [*params, *nested.tensors((grads, states))], run_graph, run_plain)
 
@@ -130,7 +133,7 @@ class DryRuns:
         model, device = self.phase.loss_fn.model, self.config.device
         grads = [(p, p.grad) for p in (*model.parameters(), *self.phase.params())]
         rounding = check.rounding_of(call.trace, device)
-        snapshot = Snapshot([*tensors, *model.buffers(), failures], [self.phase.optimizer])
+        snapshot = Snapshot([*tensors, *model.buffers(), failures], members(self.phase.optimizer))
 
         def dry(run: Callable[..., Any], *args: Any) -> Any:
             for p, _ in grads:
@@ -148,6 +151,11 @@ class DryRuns:
         if could_tell:
             self.graphs.checks().note(call)
         return could_tell
+
+    def _states(self, params: list[Tensor]) -> list[dict[str, Any]]:
+        """The optimizer's own entries for each."""
+        known = {id(p): state for each in members(self.phase.optimizer) for p, state in each.state.items()}
+        return [known.get(id(p), {}) for p in params]
 
     def _named(self, tensors: list[Tensor]) -> Results:
         return named(self.phase.loss_fn.model, tensors)
@@ -173,7 +181,7 @@ def _scalar(value: Any) -> Tensor:
 def named_sums(sums: Sums) -> Results:
     def name(key: str) -> str:
         kind, figure = key.split(":", 1)
-        return f"the {kind} of {figure!r}" if kind in ("total", "count") else f"{check.COUNTS}{figure!r} ({kind})"
+        return f"the {kind} of {figure!r}" if kind in _PLAIN_SUMS else f"{check.COUNTS}{figure!r} ({kind})"
 
     return {name(key): value for key, value in sums.items()}
 

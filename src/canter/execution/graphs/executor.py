@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from canter import step
-from canter.core import seeds
+from canter.core import nested, seeds
 from canter.core.batches import MicroBatch
 from canter.core.seeds import StepSeeds
 from canter.data.rows import Arrays
@@ -82,12 +82,20 @@ class GraphExecutor:
             raise
 
     def _output(self, call: Call, outputs: Any, rows: int) -> StepOutput:
-        if self.config.device.type != "cpu":  # the next replay would overwrite them
-            outputs = [output.clone() for output in outputs]
-        returned, (total, count) = call.trace.returned, map(self.config.number, outputs[:2])
-        for_hooks = call.trace.unflatten(outputs)["for_hooks"] if returned["for_hooks"] else {}
-        part = MicroBatchOutput({}, False, for_hooks, returned["output_kind"])
-        return StepOutput(Totals(total, count, rows, loss_is_sum=False), self._succeeded(), for_hooks, [part])
+        total, count = map(self.config.number, self._lasting(outputs[:2]))
+        part = self._part(call, outputs)
+        return StepOutput(Totals(total, count, rows, loss_is_sum=False), self._succeeded(), part.for_hooks, [part])
+
+    def _part(self, call: Call, outputs: Any) -> MicroBatchOutput:
+        part = call.trace.returned["part"]
+        if not part.for_hooks and part.carry is None:
+            return part
+        for_hooks, carry = nested.with_tensors((part.for_hooks, part.carry), self._lasting(outputs[2:]))
+        return MicroBatchOutput({}, False, for_hooks, part.facts, carry)
+
+    def _lasting(self, outputs: Any) -> Any:
+        """On a GPU, the next replay would overwrite them."""
+        return outputs if self.config.device.type == "cpu" else map(Tensor.clone, outputs)
 
     def _succeeded(self) -> bool:
         """As far as is known: a GPU that runs ahead is asked later."""
@@ -101,13 +109,16 @@ class GraphExecutor:
         if not (isinstance(source, Arrays) and source.can_burst and self._is_one_graph(request)):
             return None
         burst, self.burst = self.burst, None
-        with self._preparing(source.peek):
+        with self._preparing(lambda: self._peek(source)):
             holds = burst and self.dry_runs.steps_until_due(burst.call) > 0 and burst.still_holds(source, request)
             self.burst = burst if holds else self._checked_burst(source, request)
         return None if self.burst is None else self._run_burst(self.burst, source, most, after_step)
 
+    def _peek(self, source: Arrays, ahead: int = 0) -> MicroBatch:
+        return self.phase.carry.onto(source.peek(ahead))
+
     def _checked_burst(self, source: Arrays, request: StepRequest) -> Burst | None:
-        micro_batch = source.peek()
+        micro_batch = self._peek(source)
         captured = self.graphs.capture(micro_batch, request)
         if captured is None or any(captured.varying):
             return None
@@ -121,7 +132,9 @@ class GraphExecutor:
 
     def _run_burst(self, burst: Burst, source: Arrays, most: int, after_step: Callable[[int], bool]) -> StepOutput:
         steps = min(most, burst.steps_from(source.position), self.dry_runs.steps_until_due(burst.call))
-        run, rows, draws, failures = burst.call.run, burst.rows, burst.call.trace.random, self.failures
+        run, rows, failures, carries = burst.call.run, burst.rows, self.failures, self.phase.carry.is_used
+        hands_on = carries or bool(self.eager.model.sums.needs)
+        draws = burst.call.trace.random or hands_on  # so may a metric
         progress, first, scheduled = self.progress, self.progress.step, self.phase.schedule.each_step
         outputs = None
         try:
@@ -131,12 +144,16 @@ class GraphExecutor:
                     if draws:
                         seeds.seed_torch(self.seeds.for_step(progress.attempts), self.config.device)
                     outputs = None
-                    outputs = run()
-                    if failures[0] or not after_step(rows) or (scheduled and not burst.take_up_schedule()):
+                    outputs = burst.run_with_carry() if carries else run()
+                    if failures[0]:
+                        break
+                    if hands_on:
+                        self.eager.take_up([self._part(burst.call, outputs)])
+                    if not after_step(rows) or (scheduled and not burst.take_up_schedule()):
                         break
         except Exception:
             if outputs is None:
-                raise_the_plain_error(lambda: self.eager.model.rehearse(source.peek(progress.step - first)))
+                raise_the_plain_error(lambda: self.eager.model.rehearse(self._peek(source, progress.step - first)))
             raise
         finally:
             source.skip(progress.step - first)
@@ -196,8 +213,8 @@ class GraphExecutor:
         if call is None:
             return step.clip_and_update(optimizer, config, request, totals)
         with torch.no_grad():
-            applied = call.trace.unflatten(call.run())
-        return Verdict(bool(applied) if config.waits else applied, self._succeeded())
+            applied, _, norm = call.trace.unflatten(call.run())
+        return Verdict(bool(applied) if config.waits else applied, self._succeeded(), config.number(norm))
 
     def _checked_second_half(self, params: list[Tensor], totals: Totals) -> Call | None:
         call = self.graphs.second_half(params, totals)

@@ -52,10 +52,10 @@ class Binding:
     program: Program
     run: Callable[..., Any]  # of the fresh tensors
     addresses: list[int]
-    replay: Replay
+    replay: Replay | None
 
     def on(self, fresh: list[Tensor]) -> "Call":
-        return Call(self, fresh, partial(self.run, *fresh))
+        return Call(self, fresh, partial(self.run, *fresh) if self.replay is None else self.replay.bind(fresh))
 
 
 @dataclass
@@ -102,11 +102,10 @@ class Programs:
             run = program.bind(*kept)
             if tier.spares_a_core and torch.get_num_threads() > 1:
                 run = partial(_with_a_thread_less, run)
-            binding = self.bindings[tier, job.user, key] = Binding(program, run, addresses, Replay(run))
+            replay = Replay(run) if job.replay and kept and all(tensor.is_cuda for tensor in kept) else None
+            binding = self.bindings[tier, job.user, key] = Binding(program, run, addresses, replay)
         if not binding.program.trace.fits([*kept, *fresh]):
             return None
-        if job.replay and self.device.type == "cuda" and all(tensor.is_cuda for tensor in kept):
-            return Call(binding, fresh, binding.replay.bind(fresh))
         return binding.on(fresh)
 
     def close(self) -> None:

@@ -23,7 +23,8 @@ from canter.execution.graphs.update import Numbers
 from canter.kernels.draws import Draws
 from canter.kernels.modes import Rewrites
 from canter.losses.criterion import ClassFacts
-from canter.losses.function import LossFn, LossOutput
+from canter.losses.function import LossFn
+from canter.losses.results import LossOutput
 from canter.metrics.sums import MetricSums, count_of, only_if, total_of
 from canter.private import dynamo, tracing
 from canter.step import StepConfig
@@ -42,9 +43,9 @@ class Pass(Protocol):
     def schedule(self) -> tuple[dict[str, list[int]], int]: ...
 
 
-def _forward(batch: Any, loss_fn: LossFn, config: StepConfig) -> Any:
+def _forward(micro_batch: MicroBatch, loss_fn: LossFn, config: StepConfig) -> Any:
     with config.autocast():
-        return loss_fn.predict(batch)
+        return loss_fn.predict(micro_batch.batch)
 
 
 def _trace(
@@ -78,7 +79,7 @@ class ReadingGraphs:
 
     def checked_call(self, now: Pass, micro_batch: MicroBatch, sums: MetricSums | None) -> Call | None:
         """Raises if there can be no graph. None if just this batch should run eagerly."""
-        fresh, schedule = nested.tensors(micro_batch.batch), Schedule(*now.schedule())
+        fresh, schedule = nested.tensors(micro_batch), Schedule(*now.schedule())
         sizes = [(tensor.shape, tensor.stride()) for tensor in fresh]
         if self.latest and self.latest[0] == sizes and schedule.steps_until_due(call := self.latest[1]) > 0:
             return call.binding.on(fresh)
@@ -89,11 +90,13 @@ class ReadingGraphs:
         return found
 
     def _find(self, now: Pass, micro_batch: MicroBatch, sums: MetricSums | None, schedule: Schedule) -> Call | None:
-        loss_fn, batch = self.phase.loss_fn, plain_batch(micro_batch.batch)
+        loss_fn, batch = self.phase.loss_fn, plain_batch(micro_batch)
         refuse_surroundings(self.config)
         dynamo.refuse_hidden_hooks([], [])
-        varying = shapes.varying(now.memory, nested.tensors(batch), now.batches)
-        if varying is None or (sums is not None and loss_fn.needs_eager_call):
+        varying = shapes.varying(now.memory, batch, now.batches)
+        if varying is None or (
+            sums is not None and (loss_fn.needs_eager_call or (loss_fn.carries and batch.carry is None))
+        ):
             return None
         for tensor, dims in zip(nested.tensors(batch), varying):
             dynamo.mark_sizes(tensor, dims)
@@ -101,7 +104,7 @@ class ReadingGraphs:
             match = self.shared.capture(_forward, "", varying)(batch, loss_fn, self.config)
             refuse_hidden_tensors(match.returned, "the model's output")
         else:
-            context = micro_batch.told_rows, loss_fn, self.phase.name, self.config, sums, False
+            context = loss_fn, self.phase.name, self.config, sums, False
             match = self.shared.capture(forward_and_measure, f"reading {self.phase.name}", varying)(batch, *context)
 
         kept = {"held": match.held, "floats": self.floats.set(match.floats), "sums": slots(sums, match) if sums else {}}
@@ -130,7 +133,7 @@ class ReadingGraphs:
             return NotImplemented
         shown = call.trace.returned["shown"]
         shown = shown if shown is None else nested.with_tensors(shown, outputs[1:])
-        return LossOutput(**shown | {"facts": ClassFacts(shown["facts"])}) if with_loss and shown else shown
+        return LossOutput(**shown | {"facts": ClassFacts.of(shown["facts"])}) if with_loss and shown else shown
 
     def _agrees(self, call: Call, match: Match, micro_batch: MicroBatch, sums: MetricSums | None) -> bool:
         weights: list[Tensor] = [tensor for tensor in match.held if isinstance(tensor, nn.Parameter)]
@@ -143,7 +146,8 @@ class ReadingGraphs:
         def run_graph() -> Results:
             with seeds.torch_borrowed(device):
                 traced.update(call.trace.unflatten(call.dry_run()))
-            return results(traced["shown"] and traced["shown"]["output"] if sums else traced["shown"])
+            shown = traced["shown"]
+            return results(shown and (shown["output"], shown["carry"]) if sums else shown)
 
         def run_plain(noise: Noise) -> Results | None:
             before = Snapshot(weights if noise.size else ())  # most checks need no noise, and so no copy of these
@@ -158,8 +162,9 @@ class ReadingGraphs:
             if not count_of(measured, self.phase.name) > 0 or math.isnan(total_of(measured, self.phase.name)):
                 return None
             sums.add(measured)
-            return results(result.output if traced["shown"] and traced["shown"]["output"] is not None else None)
+            shown = traced["shown"]
+            return results(shown and (None if shown["output"] is None else result.output, result.carry))
 
-        snapshot = Snapshot([*others, *running.values(), *nested.tensors(micro_batch.batch)])
+        snapshot = Snapshot([*others, *running.values(), *nested.tensors(micro_batch)])
         with tracing.aside_from_autograd(weights), torch.compiler.set_stance("force_eager"):
             return check.compare(snapshot, run_graph, run_plain, check.rounding_of(call.trace, device))

@@ -32,13 +32,13 @@ from canter.step import StepConfig, StepRequest, Totals
 
 
 def forward_and_measure(
-    batch: Any, told_rows: int | None, loss_fn: LossFn, name: str, config: StepConfig, sums: MetricSums, training: bool
+    given: MicroBatch, loss_fn: LossFn, name: str, config: StepConfig, sums: MetricSums, training: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What Dynamo captures: the fields of a `LossOutput`, and the sums. Every number in them is a tensor."""
     # The loss may ask for gradients in its inputs, as a physics-informed one does. Dynamo allows that only on a copy.
-    batch = nested.on_tensors(lambda t: t.detach() if t.is_floating_point() and not t.requires_grad else t, batch)
+    batch = nested.on_tensors(lambda t: t.detach() if t.is_floating_point() and not t.requires_grad else t, given.batch)
     with config.autocast():
-        result = loss_fn(MicroBatch(batch, told_rows), training)
+        result = loss_fn(MicroBatch(batch, given.told_rows, given.weights, given.carry), training)
     zero = torch.zeros((), dtype=torch.float64, device=result.loss.device)
     measured = {key: zero + value for key, value in sums.measure(result, name, as_double).items()}
     fields = {
@@ -47,12 +47,13 @@ def forward_and_measure(
         "output": result.output if isinstance(result.output, (Tensor, tuple, list, dict)) else None,
         "target": result.target,
         "summed": result.summed,
-        "facts": result.facts.output,
+        "facts": result.facts.plain(),
+        "carry": result.carry,
     }
     return fields, measured
 
 
-def plain_batch(batch: Any) -> Any:
+def plain_batch(batch: MicroBatch) -> MicroBatch:
     """The batch as a graph takes it. Raises if it cannot."""
     refuse_hidden_tensors(batch, "a batch")
     if not all(tensor.is_leaf for tensor in nested.tensors(batch)):
@@ -123,11 +124,11 @@ class StepGraphs:
             self.statistics = set(map(id, running_statistics(loss_fn.model)))
             self.modules = list(loss_fn.model.modules())
         self.refuse_what_guards_miss()
-        if not self.modules:
+        if not self.modules or (loss_fn.carries and micro_batch.carry is None):  # an epoch's one such step
             return None
-        batch = plain_batch(micro_batch.batch)
+        batch = plain_batch(micro_batch)
         batches_so_far = (self.progress.step + 1) * self.config.accumulate
-        varying = shapes.varying(self.plan.memory_of(self.phase.name), nested.tensors(batch), batches_so_far)
+        varying = shapes.varying(self.plan.memory_of(self.phase.name), batch, batches_so_far)
         if varying is None:
             return None
         if loss_fn.needs_eager_call:
@@ -135,12 +136,12 @@ class StepGraphs:
         if loss_fn.needs_eager_call:
             return None
 
-        probe = needs.track_inputs(MicroBatch(batch), request.needs).batch
+        probe = needs.track_inputs(batch, request.needs)
         for tensor, dims in zip(nested.tensors(probe), varying):
             dynamo.mark_sizes(tensor, dims)
         if not self.programs.bindings:
             self.announce()
-        match = self.match(probe, varying, micro_batch.told_rows)
+        match = self.match(probe, varying)
         held = match.held
         self.eager.optimizer.stale.verify(self.phase.optimizer, used=held)
         refuse_computed(held)
@@ -149,9 +150,9 @@ class StepGraphs:
         statistics = [at for at, tensor in enumerate(held) if id(tensor) in self.statistics]
         return CapturedStep(self.phase.name, match, self.config, request, batch, varying, trained, statistics)
 
-    def match(self, batch: Any, varying: list[list[int]], told_rows: int | None = None) -> Match:
+    def match(self, batch: MicroBatch, varying: list[list[int]]) -> Match:
         context = self.phase.loss_fn, self.phase.name, self.config, self.eager.model.sums
-        return self.shared.capture(forward_and_measure, self.phase.name, varying)(batch, told_rows, *context, True)
+        return self.shared.capture(forward_and_measure, self.phase.name, varying)(batch, *context, True)
 
     def refuse_what_guards_miss(self) -> None:
         """Raise on what would make a graph wrong without tripping one of Dynamo's guards."""
@@ -170,7 +171,10 @@ class StepGraphs:
     def whole(self, captured: CapturedStep, gather: Any = None, order: Any = None, **data: Any) -> Call | None:
         """The whole step: on the captured batch, or on what `gather(order, kept)` takes from `data`."""
         kept = self.model_inputs(captured.match, captured.request.loss_scale) | self.update_inputs(captured.params)
-        kept |= data | {"sums": slots(self.eager.model.sums, captured.match)}
+        sums, of_norm = self.eager.model.sums, [f"{kind}:{captured.name}" for kind in ("norms", "steps")]
+        kept |= data | {
+            "sums": slots(sums, captured.match) | {key: sums.slot(key) for key in of_norm if self.config.clip}
+        }
 
         def trace(fresh: Any, kept: dict[str, Any], changes_layouts: bool) -> Any:
             batch = fresh if gather is None else gather(fresh, kept)

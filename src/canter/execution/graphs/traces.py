@@ -24,9 +24,9 @@ from canter.execution.graphs.update import GraphUpdate
 from canter.kernels.checksums import Checksums
 from canter.kernels.modes import Rewrites
 from canter.losses.criterion import ClassFacts
-from canter.losses.function import LossOutput
+from canter.losses.results import LossOutput
 from canter.metrics.sums import Sums, count_of
-from canter.step import StepConfig, StepRequest, Totals
+from canter.step import StepConfig, StepRequest, Totals, Verdict
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class CapturedStep:
     match: Match
     config: StepConfig
     request: StepRequest
-    batch: Any
+    batch: MicroBatch
     varying: list[list[int]]  # for each of its tensors, the dimensions whose size may change
     trained: list[int]  # which of the held tensors the optimizer trains
     statistics: list[int]  # and which are running statistics, which a failed step must leave alone
@@ -99,8 +99,8 @@ class TracedModel:
     def forward(self, micro_batch: MicroBatch) -> LossOutput:
         match = self.captured.match
         with torch.enable_grad(), rewriting(self.rewrites), self.rewrites.functions:
-            fields, self.sums = match.run(nested.leaves(micro_batch.batch), self.held, self.floats, match.constants)
-        return LossOutput(**fields | {"facts": ClassFacts(fields["facts"])})
+            fields, self.sums = match.run(nested.leaves(micro_batch), self.held, self.floats, match.constants)
+        return LossOutput(**fields | {"facts": ClassFacts.of(fields["facts"])})
 
     def backward(self, micro_batch: MicroBatch, loss: Tensor, gradient: Tensor, is_last: bool) -> None:
         with torch.enable_grad(), rewriting(self.rewrites), torch.autograd.set_multithreading_enabled(False):
@@ -146,9 +146,9 @@ class TracedOptimizer:
         self.update.trace(self.params, self.read_grads(), self.kept["states"], self.kept["numbers"], applied)
 
 
-def _micro_batch(batch: Any) -> MicroBatch:
+def _micro_batch(batch: MicroBatch) -> MicroBatch:
     """The captured graph has its own count of rows. To count them here would fix a size that may vary."""
-    return MicroBatch(batch, told_rows=1)
+    return batch._replace(told_rows=1)
 
 
 def whole(
@@ -166,8 +166,7 @@ def whole(
     return {
         "total": output.totals.total,
         "count": output.totals.count,
-        "for_hooks": output.for_hooks,
-        "output_kind": output.parts[0].output_kind,
+        "part": output.parts[0]._replace(sums={}, for_hooks=output.for_hooks),
         "used": [p.grad is not None for p in model.params],
         "draws": model.rewrites.draws.outputs(),
     }
@@ -198,12 +197,11 @@ def first_half(
     return {"output": output, "grads": grads, "receipts": receipts, "draws": model.rewrites.draws.outputs()}
 
 
-def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[str, Any], _: bool) -> Tensor:
-    """Returns whether the update was applied."""
+def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[str, Any], _: bool) -> Verdict:
     grads, (total, count) = fresh
     optimizer = TracedOptimizer(update, kept["params"], lambda: grads, kept, Checksums())
     totals = Totals(total, count, rows=0, loss_is_sum=False)
-    return step.clip_and_update(optimizer, replace(config, waits=False), StepRequest(), totals).applied
+    return step.clip_and_update(optimizer, replace(config, waits=False), StepRequest(), totals)
 
 
 _receivers: list[Callable[[Tensor, int], None]] = []

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from canter.backends import direct
 from canter.core import switches as speedups
 from canter.optim import rules
+from canter.optim.joint import AnyOptimizer, members
 from canter.optim.stepping import lie_alike
 from canter.private.inductor import computed_once
 from canter.private.optimizers import fused_kernel
@@ -41,19 +41,21 @@ class Numbers:
 class GraphUpdate:
     """`prepare` before each graph is looked up, `adopt` once it may run, and `trace` as it is built."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+    def __init__(self, optimizer: AnyOptimizer, device: torch.device) -> None:
         self.optimizer, self.numbers = optimizer, Numbers(device)
         self.unused: dict[int, dict[str, Tensor]] = {}  # state for parameters that have had no gradient yet
 
     def prepare(self, params: list[Tensor]) -> list[dict[str, Tensor]]:
         """Look at the optimizer as it is now, and return the state of each parameter."""
-        groups, self.rule = self.optimizer.param_groups, rules.RULES[type(self.optimizer)]
+        groups = self.optimizer.param_groups
+        self.owners = [each for each in members(self.optimizer) for _ in each.param_groups]  # by group
+        self.rules = tuple([rules.RULES[type(each)] for each in self.owners])
         group_of = {id(p): at for at, group in enumerate(groups) for p in group["params"]}
         self.params, self.group_numbers = params, tuple(group_of[id(p)] for p in params)
-        keys = [self.rule.buffers(group) for group in groups]
+        keys = [rule.buffers(group) for rule, group in zip(self.rules, groups)]
         self.states, self.is_new = [], []
         for p, at in zip(params, self.group_numbers):
-            own = self.optimizer.state.get(p, {})
+            own = self.owners[at].state.get(p, {})
             missing = [key for key in keys[at] if own.get(key) is None]
             if missing:
                 spare = self.unused.setdefault(id(p), {})
@@ -69,7 +71,7 @@ class GraphUpdate:
     @property
     def key(self) -> tuple[Any, ...]:
         """What shapes a trace of the update, once it is prepared."""
-        return self.rule, self.switches, self.group_numbers
+        return self.rules, self.switches, self.group_numbers
 
     def read(self) -> tuple[Any, ...]:
         """Write the groups' numbers where the graph reads them. Returns the settings that shape the graph itself."""
@@ -84,10 +86,10 @@ class GraphUpdate:
 
     def adopt(self, used: list[bool]) -> bool:
         """Give the optimizer the new state of the parameters that get gradients. Returns whether there was any."""
-        each = zip(self.params, self.states, self.is_new, used)
-        fresh = [(p, state) for p, state, is_new, is_used in each if is_new and is_used]
-        for p, state in fresh:
-            self.optimizer.state[p].update(state)
+        each = zip(self.params, self.group_numbers, self.states, self.is_new, used)
+        fresh = [(p, at, state) for p, at, state, is_new, is_used in each if is_new and is_used]
+        for p, at, state in fresh:
+            self.owners[at].state[p].update(state)
             del self.unused[id(p)]
         return bool(fresh)
 
@@ -99,16 +101,16 @@ class GraphUpdate:
             groups.append(settings | {name: next(values) for name in names} | {"betas": (next(values), next(values))})
         to_fuse: dict[tuple[int, torch.dtype], list[Any]] = {}
         for p, grad, state, at, first in zip(params, grads, states, self.group_numbers, values):
-            if grad is not None and self._can_fuse(p, grad, state, groups[at]):
+            if grad is not None and self.rules[at].fused and self._can_fuse(p, grad, state, groups[at]):
                 to_fuse.setdefault((at, p.dtype), []).append((p, grad, state))
             elif grad is not None:
                 new = dict(state)
                 group = SimpleNamespace(**groups[at], first=first > 0, once=computed_once)
-                value = self.rule.update(p, grad, new, group)
+                value = self.rules[at].update(p, grad, new, group)
                 for target, result in ((p, value), *((state[key], new[key]) for key in state)):
                     direct.copy_if(applied, target, result)
-        for (at, _), members in to_fuse.items():
-            _trace_fused(str(self.rule.fused), members, groups[at], applied)
+        for (at, _), fused in to_fuse.items():
+            _trace_fused(str(self.rules[at].fused), fused, groups[at], applied)
 
     def _can_fuse(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> bool:
         """A listing would make a pass over memory for each operation of the rule, where torch's kernel makes one."""
@@ -116,11 +118,11 @@ class GraphUpdate:
         alike = all(tensor.dtype == p.dtype and lie_alike(p, tensor) for tensor in tensors)
         suits = direct.is_listed(p) and p.dtype in (torch.float32, torch.float64) and alike
         first_step_differs = rules.on(group["dampening"])
-        return bool(self.rule.fused) and suits and not first_step_differs and speedups.is_on("fused optimizer")
+        return suits and not first_step_differs and speedups.is_on("fused optimizer")
 
 
-def _trace_fused(kind: str, members: list[Any], group: dict[str, Any], applied: Tensor) -> None:
-    params, grads, states = map(list, zip(*members))
+def _trace_fused(kind: str, triples: list[Any], group: dict[str, Any], applied: Tensor) -> None:
+    params, grads, states = map(list, zip(*triples))
     for state in states if "step" in states[0] else ():
         state["step"].add_(applied)
     names, keys = [name for name in _NUMBERS if isinstance(group.get(name), Tensor)], list(states[0])

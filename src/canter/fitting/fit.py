@@ -6,15 +6,17 @@ import platform
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 import canter
-from canter import display, loop, schedules
+from canter import display, loop
 from canter.arguments import FitArguments
 from canter.core import seeds
 from canter.core.determinism import deterministic
+from canter.core.progress import Progress
 from canter.core.seeds import StepSeeds
 from canter.core.tensors import has_lazy_layers
 from canter.data.source import Source
@@ -23,15 +25,14 @@ from canter.execution.failures import Failures
 from canter.execution.planner import Course, Planner
 from canter.execution.reader import Validations
 from canter.execution.runner import Runner
-from canter.history import best
+from canter.fitting import preflight
 from canter.history.records import Record
 from canter.hooks.stopping import EarlyStop
 from canter.kernels import eager as eager_kernels
-from canter.losses.torch_losses import LabelRange
 from canter.optim import stepping
 from canter.parts import Parts
 from canter.private.eager import watch_workers
-from canter.runs import stages
+from canter.runs import calls
 from canter.runs.checkpointer import Checkpointer
 from canter.runs.fits import End
 from canter.runs.job import Settings
@@ -49,36 +50,46 @@ def fit(parts: Parts, arguments: FitArguments, yields: bool) -> Generator[Record
     parts.stop.clear()
     parts.hooks.claim()
     script.note_first_settings()
-    parts.join_processes()
-    # Lazy layers make their weights in the first step. As in a plain loop, the user's own seed decides them.
-    lazy_seed = parts.world.lead(lambda: int(torch.randint(2**32, ()))) if has_lazy_layers(state.model) else None
 
     with ExitStack() as until_the_end:
-        with seeds.borrowed(parts.world.device):
-            source, val = _open_data(parts, arguments, until_the_end)
-            stage = parts.stages.describe(source, val, arguments.settings(), is_saved=parts.writer.run is not None)
-            until_the_end.callback(parts.stages.note_end)
+        with ExitStack() as if_refused:
             until_the_end.enter_context(screen.noting() if parts.shows else nullcontext())
-            until_the_end.callback(screen.end)
-            until_the_end.enter_context(parts.writer.holding())
-            place = script.resume(stage)
-            parts.check_headings(source, remember=True)
-            parts.check_headings(val)
-            other_validation = script.note_validation(val)
-            if place.end is None:
-                run, new_validation = _prepare(
-                    parts, arguments, source, val, screen, stage, other_validation, lazy_seed, yields, until_the_end
-                )
+            if_refused.callback(parts.begin_stage(arguments.optimizer, arguments.schedule))
+            parts.join_processes()
+            # Lazy layers make their weights in the first step. As in a plain loop, the user's own seed decides them.
+            is_lazy = has_lazy_layers(state.model)
+            lazy_seed = parts.world.lead(lambda: int(torch.randint(2**32, ()))) if is_lazy else None
 
-        start = {"validates": val is not None, "resumed": place.resumed}
+            with seeds.borrowed(parts.world.device):
+                source, splits = _open_data(parts, arguments, until_the_end)
+                about = arguments.settings() | state.stage.settings
+                call = parts.describer.describe(source, splits, about, is_saved=parts.writer.run is not None)
+                until_the_end.callback(parts.describer.note_end)
+                until_the_end.callback(screen.end)
+                until_the_end.enter_context(parts.writer.holding())
+                place = script.resume(call)
+                if place.resumed:
+                    if_refused.pop_all()
+                script.staging.refuse_parked()
+                parts.check_headings(source, remember=True)
+                for val in splits.values():
+                    parts.check_headings(val)
+                change = calls.compare(script.job.stage, call, script.note_validation(splits))
+                if place.end is None:
+                    run, news = _prepare(
+                        parts, arguments, source, splits, screen, call, change, lazy_seed, yields, until_the_end
+                    )
+            if_refused.pop_all()
+
+        told = {"validates": bool(splits), "resumed": place.resumed}
         if place.end is not None:
-            yield from _replay(parts, place.end, screen, start, yields)
+            yield from _replay(parts, place.end, screen, told, yields)
             return
 
-        saves_first = not run.finished and script.note_fit(stage, place.resumed)
+        saves_first = not run.finished and script.note_fit(call, place.resumed)
         running = run.checkpointer.running(lambda: run.finished, _about(parts), place.resumed, saves_first)
         until_the_end.enter_context(running)
-        records = loop.run(run, start | {"new_validation": new_validation, "replayed": False})
+        records = loop.run(run, told | news | {"replayed": False})
         with script.fitting():
             while (record := _train_until_record(parts, screen, records, yields)) is not None:
                 yield from _hand_over(parts, run.checkpointer, record)
@@ -92,62 +103,57 @@ def _screen(parts: Parts) -> Display:
     return kind(parts.state.progress, parts.state.history, running_loss)
 
 
-def _open_data(parts: Parts, arguments: FitArguments, until_the_end: ExitStack) -> tuple[Source, Source | None]:
+def _open_data(parts: Parts, arguments: FitArguments, until_the_end: ExitStack) -> tuple[Source, dict[str, Source]]:
+    """The training data, and the validation data by split."""
     with parts.state.modes.training(trial=True):  # whether a batch may have one row depends on BatchNorm's mode
         source = parts.open_for_fit(arguments.train, arguments.batch_size, arguments.shuffle, arguments.val_batch_size)
         until_the_end.callback(source.close)
         if arguments.val is None:
-            return source, None
-        val = parts.open_for_reading(arguments.val, arguments.val_batch_size)
-        until_the_end.callback(val.close)
-        return source, val
+            return source, {}
+        return source, parts.open_splits(arguments.val, arguments.val_batch_size, until_the_end)
 
 
 def _prepare(
     parts: Parts,
     arguments: FitArguments,
     source: Source,
-    val: Source | None,
+    splits: dict[str, Source],
     screen: Display,
-    stage: Settings,
-    other_validation: bool,
+    call: Settings,
+    change: calls.Change,
     lazy_seed: int | None,
     yields: bool,
     until_the_end: ExitStack,
-) -> tuple[loop.Fit, bool]:
-    """Bring the state in line with this call. Returns what the loop needs, and whether the validation data is new."""
+) -> tuple[loop.Fit, dict[str, bool]]:
+    """Bring the state in line with this call. Returns what the loop needs, and what `on_start` is told of changes."""
     state, script, progress = parts.state, parts.script, parts.state.progress
-    config = _step_config(parts, arguments)
-    change = stages.compare(script.job.stage, stage, other_validation)
+    config, deciding = _step_config(parts, arguments), preflight.deciding_figure(parts, arguments, splits)
     source = state.use_data(source, change.new_data)
     total = _total_steps(parts, arguments, source)
-    endless = arguments.epochs is None and arguments.steps is None
-    may_stop_early = any(isinstance(hook, EarlyStop) for hook in parts.hooks.all)
-    course = Course(total, endless, may_stop_early, any(hook.every == 1 for hook in parts.hooks.per_step))
-    planner = Planner(state.plan, parts.phases, config, progress, course, source)
+    planner = Planner(state.plan, parts.phases, config, progress, _course(parts, arguments, total), source)
     names, counts_skips = [phase.name for phase in parts.phases], config.skips_nonfinite or config.scales_loss
-    recorder = Recorder(state, parts.hooks, parts.optimizer_modes, names, counts_skips)
-    new_validation = change.new_validation and val is not None
+    recorder = Recorder(state, parts.hooks, names, counts_skips)
+    preflight.tell_losses(parts, source, splits)
+    news = {"new_validation": False, "new_stage": False}
 
     if loop.totals_reached(progress, arguments.epochs, arguments.steps):
         script.note_nothing_to_do(counted_in_steps=arguments.steps is not None)
-        new_validation = False
     else:
+        news = {"new_validation": change.new_validation and bool(splits), "new_stage": state.stage.is_new}
+        preflight.check_carries(parts, source, splits)
+        _start_schedules(parts, total)
         if progress.attempts and not script.has_trained:
             log.info("Resuming at epoch %d, step %d.", progress.epoch + 1, progress.step)
         # A run that merely goes on must have the history of one that never stopped, so its closing record is withdrawn.
         # The record stands where the script has finished one fit and asks for another.
         only_goes_on = change.same_call or not (script.has_trained or script.has_finished_a_fit)
         recorder.reopen(withdraw=only_goes_on and not change.anything)
-        script.job.begin_stage(stage, script.first_settings)
-        recorder.watch_for_best(*_deciding_figure(parts, arguments), forget=new_validation)
-        _start_schedules(parts, total)
-        planner.start(parts.compile, change.new_data)
-        screen.start(total)
+        script.job.begin_stage(call, script.first_settings)
+        recorder.watch_for_best(*deciding, forget=news["new_validation"])
+        recorder.plan_opening(arguments.validate_first, news["new_validation"])
+        planner.start(parts.compile, is_other_work=change.new_data or news["new_stage"])
+        screen.start(total, state.best.name)
 
-    label_ranges = _label_ranges(source, val)
-    for phase in parts.phases:
-        phase.loss_fn.expect_labels(label_ranges)
     eager = parts.eager_executors(config, planner.see_loss)
     step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
     failures = Failures(eager, state.scaler, progress, state.plan)
@@ -155,13 +161,8 @@ def _prepare(
     readers = parts.readers(
         Validations(_validations(arguments, total, source, config), lambda: len(state.history.records))
     )
-
     for close in (runner.close, *(reader.close for reader in readers)):
         until_the_end.callback(close)
-
-    def validate() -> Any:
-        assert val is not None
-        return parts.evaluate(readers, val, state.val_sums, parts.stop)
 
     return loop.Fit(
         epochs=arguments.epochs,
@@ -174,13 +175,24 @@ def _prepare(
         phases=parts.phases,
         source=source,
         runner=runner,
-        validate=None if val is None else validate,
+        validate=partial(parts.evaluate, readers, splits, state.val_sums, parts.stop) if splits else None,
         recorder=recorder,
         hooks=parts.hooks,
         checkpointer=Checkpointer(parts.writer, failures.raise_if_gpu_failed, yields),
         display=screen,
         stop=parts.stop,
-    ), new_validation
+    ), news
+
+
+def _course(parts: Parts, arguments: FitArguments, total: int | None) -> Course:
+    stage = parts.state.stage
+    first_step = parts.state.progress.step if stage.is_new else stage.first_step
+    return Course(
+        steps=None if total is None else total - first_step,
+        endless=arguments.epochs is None and arguments.steps is None,
+        may_stop_early=any(isinstance(hook, EarlyStop) for hook in parts.hooks.all),
+        hooks_each_step=any(hook.every == 1 for hook in parts.hooks.per_step),
+    )
 
 
 def _step_config(parts: Parts, arguments: FitArguments) -> StepConfig:
@@ -214,32 +226,18 @@ def _validations(arguments: FitArguments, total: int | None, source: Source, con
     return total / every if total and every else arguments.epochs or _MANY_VALIDATIONS
 
 
-def _deciding_figure(parts: Parts, arguments: FitArguments) -> tuple[str | None, int]:
-    """The figure that decides the best weights, and its direction: as asked, or as early stopping has it."""
-    if arguments.best is None and arguments.val is None:
-        return None, 1
-    for hook in parts.hooks.all if arguments.best is None else ():
-        if isinstance(hook, EarlyStop) and hook.monitor.startswith("val/"):
-            return hook.monitor, hook.sign
-    name = arguments.best or "val/loss"
-    return name, best.direction(name, arguments.best_mode)
-
-
 def _start_schedules(parts: Parts, total: int | None) -> None:
-    progress = parts.state.progress
+    progress, stage = parts.state.progress, parts.state.stage
     for phase in parts.phases:
-        if not progress.attempts:
-            schedules.refuse_spent_rate(phase.schedule, phase.optimizer)
-        if not progress.attempts and (progress.step or progress.epoch):  # `load_weights` has said where to start
-            phase.schedule.jump(progress)
+        if stage.is_new:
+            phase.schedule.begin(progress)
+        elif not progress.attempts and not stage.settings:
+            phase.schedule.begin(Progress())
+            if progress.step or progress.epoch:  # `load_weights` has said where to start
+                phase.schedule.jump(progress)
         phase.schedule.start(progress, total)
-
-
-def _label_ranges(source: Source, val: Source | None) -> tuple[LabelRange, ...]:
-    found = {"labels": source.label_range(), "validation labels": None if val is None else val.label_range()}
-    return tuple(
-        LabelRange(*each, f"The {what} run from {each[0]} to {each[1]}. ") for what, each in found.items() if each
-    )
+    if stage.is_new:
+        stage.first_step, stage.is_new = progress.step, False
 
 
 def _about(parts: Parts) -> dict[str, Any]:
@@ -279,7 +277,7 @@ def _replay(parts: Parts, end: End, screen: Display, start: dict[str, Any], yiel
     latest = records[-1] if records else None
     if parts.script.weights == "own":
         with _training(parts, screen):
-            parts.hooks.call("on_start", **start, new_validation=False, replayed=True)
+            parts.hooks.call("on_start", **start, new_validation=False, new_stage=False, replayed=True)
             if not end.broken_off:
                 parts.hooks.call("on_end", record=latest)
     parts.script.note_end()
@@ -302,7 +300,7 @@ def _training(parts: Parts, screen: Display) -> Iterator[None]:
             stack.enter_context(modes.evaluating(parts.other_modules["preprocess"]))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(parts.state.modes.training())
-        stack.enter_context(parts.optimizer_modes.training())
+        stack.enter_context(parts.state.optimizer_modes.training())
         stack.enter_context(screen.showing())
         stack.enter_context(eager_kernels.session())
         for phase in parts.phases:

@@ -1,0 +1,1 @@
+"""One call of `fit`, around the loop."""

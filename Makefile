@@ -28,6 +28,7 @@ gpu: $(VENV)/.dev $(VENV)/.bench
 soak: $(VENV)/.base
 	$(BIN)/python scripts/soak.py --kills 200
 	$(BIN)/python scripts/soak.py --kills 200 --stages
+	$(BIN)/python scripts/soak_sweep.py --kills 20
 
 zoo: $(VENV)-zoo/.ready
 	$(VENV)-zoo/bin/python -m zoo $(ARGS)

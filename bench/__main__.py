@@ -8,6 +8,8 @@ seeds     the final loss over five seeds
 reading   evaluate and predict
 ways      datasets, sequences, hooks and the other ways in
 features  what stages, splits, weights and the like add to a step
+sweeps    twenty runs, and a grid search in scikit-learn
+memory    a sweep's memory over 500 runs
 rewrites  what each rewrite and shortcut gains
 saving    what saves cost
 processes two processes, beside DistributedDataParallel, Accelerate and Lightning
@@ -27,6 +29,7 @@ from canter.execution.plan import TIERS
 SUITES = {
     "jobs": "jobs", "plans": "jobs", "steady": "steady", "seeds": "steady", "start": "fresh", "reading": "ways",
     "ways": "ways", "rewrites": "rewrites", "saving": "saving", "processes": "processes", "features": "features",
+    "sweeps": "sweeps", "memory": "sweeps",
 }  # fmt: skip
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -35,7 +38,7 @@ parser.add_argument("--workloads", nargs="+", default=list(workloads.MAIN), choi
 parser.add_argument("--contenders", nargs="+", default=list(loops.CONTENDERS), choices=loops.CONTENDERS)
 parser.add_argument("--jobs", nargs="+", default=job_list.MAIN, choices=job_list.JOBS)
 parser.add_argument("--tiers", nargs="+", default=list(TIERS), choices=TIERS, help="for plans, reading and features")
-parser.add_argument("--only", nargs="+", metavar="NAME", help="the rewrites or features to time")
+parser.add_argument("--only", nargs="+", metavar="NAME", help="the rewrites, features or sweeps to time")
 parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
 parser.add_argument("--bf16", action="store_const", const=torch.bfloat16, dest="dtype")

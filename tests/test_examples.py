@@ -13,6 +13,7 @@ RESULTS = {
     "fashion_mnist": "Test accuracy", "online": "Test accuracy", "traffic_signs": "Test accuracy",
     "crepe": "Test accuracy", "detection": "Test accuracy", "vae": "Test bound", "gan": "generated: ",
     "finetune_gpt2": "Held-out perplexity", "finetune_lora": "Without canter: ", "word_model": "Test perplexity",
+    "optuna_search": "Best loss",
 }  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 

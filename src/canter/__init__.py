@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from canter.lr_finder import find_lr
     from canter.runs.folder import Run, read_weights
     from canter.schedules import per_epoch, per_step
+    from canter.sweeps.sweep import sweep
     from canter.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
     "Batches", "CompileError", "Event", "ExportError", "History", "Hook", "Loss", "NonFiniteError", "Objective",
     "PeerError", "Phase", "Precut", "Run", "RunError", "Splits", "Trainer", "find_lr", "hooks", "metrics", "optim",
-    "per_epoch", "per_row", "per_step", "read_weights", "schedules", "standardize", "summed",
+    "per_epoch", "per_row", "per_step", "read_weights", "schedules", "standardize", "summed", "sweep",
 ]  # fmt: skip
 
 # Names load on first use, so that `canter show` never imports torch.
@@ -34,8 +35,10 @@ _HOMES = {
     "losses.objective": ["Loss", "Objective", "Phase"],
     "runs.folder": ["Run", "read_weights"],
     "schedules": ["per_epoch", "per_step"],
+    "sweeps.sweep": ["sweep"],
     "trainer": ["Trainer"],
 }
+_NEED_MORE = ("images", "sklearn")  # than canter itself requires, so `from canter import *` leaves them out
 
 
 def __getattr__(name: str) -> Any:
@@ -43,7 +46,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"canter.{home}"), name)
             return globals()[name]
-    if name in __all__:
+    if name in __all__ or name in _NEED_MORE:
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")
 

@@ -87,7 +87,15 @@ class Parts:
 
         self.describer = Describer()
         self.fit_batch_size: int | None = None  # the latest fit's, for validation
-        self.joined = False
+        self.joined, self.settings = False, settings
+        self.runs_alike = 1  # that this process is expected to train with the same graphs
+        self.sweep_tag: dict[str, Any] = {}
+
+    def join_sweep(self, seed: int, run: Run | None, runs_alike: int, tag: dict[str, Any]) -> None:
+        """Before its first fit: become one run of a sweep, which shows the progress of all."""
+        self.seed = self.settings["seed"] = seed
+        self.shows, self.runs_alike, self.sweep_tag = False, runs_alike, tag
+        self.writer.use_folder(run)
 
     def begin_stage(self, optimizer: AnyOptimizer | None, schedule: Any) -> Callable[[], None]:
         """Returns a function that takes it back."""
@@ -176,7 +184,8 @@ class Parts:
             stack.enter_context(modes.lock(model))
             stack.enter_context(self.on_device())
             stack.enter_context(self.state.optimizer_modes.evaluating())
-            stack.enter_context(modes.evaluating(nn.ModuleList(self.other_modules.values())))
+            for module in self.other_modules.values():
+                stack.enter_context(modes.evaluating(module))
             stack.enter_context(modes.evaluating(model, sampling and not self.state.modes.active))
             if self.world.size > 1:
                 stack.enter_context(buffers_kept(model))

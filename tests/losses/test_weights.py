@@ -132,7 +132,7 @@ class Bias(metrics.Metric):
         ([None] * 24, {}, "weights holds text or other objects"),
         (pd.Series([None, *W[1:].tolist()], dtype="Int64"), {}, "missing"),
         (W[1:], {}, "each of the 24 rows"),
-        (W * 0, {}, "All the weights are 0"),
+        (W * 0, {}, "All the weights are zero"),
         (W, {"metrics": {"bias": Bias()}}, "'bias' cannot take"),
         (W, {"metrics": {"f": lambda o, t: o.mean()}}, "'f' cannot take"),
         (W, {"metrics": {"w": metrics.Whole(lambda o, t: 0)}}, "'w' cannot take"),

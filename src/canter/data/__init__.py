@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from canter.data import orders, weights
+from canter.data import orders, subsets, weights
 from canter.data.collate import collate
 from canter.data.columns import Columns, holds_arrays
 from canter.data.options import Batches, Precut, Splits
@@ -77,7 +77,8 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
         raise TypeError(f"Batches takes arrays, a Dataset or a list of rows, but got a {type(rows).__name__}.")
     counted = rows if columns is None else columns
     measure = partial(_lengths, counted, options.lengths) if options.lengths is not None and context.shuffle else None
-    order = orders.Order(counted, options.size, context, options.drop_last and context.training, measure)
+    subset = None if options.subset is None else subsets.read(options.subset, len(counted))
+    order = orders.Order(counted, options.size, context, options.drop_last and context.training, measure, subset=subset)
     source: Rows
     if columns is not None:
         source = Arrays(data, context, order, columns, options.transform)

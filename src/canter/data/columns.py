@@ -41,7 +41,7 @@ class Placement:
             return leaf.to(self.device, dtype)
         if is_array(leaf):
             array = leaf.toarray() if _is_scipy(leaf) else np.asarray(unmasked(leaf, "A batch"))
-            return self.put(_tensor(array)) if array.dtype.kind in "biufc" else leaf
+            return self.put(as_tensor(array)) if array.dtype.kind in "biufc" else leaf
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
 
@@ -72,7 +72,7 @@ def label_range(labels: Any) -> tuple[float, float] | None:
     """The least and greatest of an array's values, unless it is too large or of a kind that holds no labels."""
     if not isinstance(labels, (Tensor, np.ndarray)) or not 0 < math.prod(labels.shape) <= _MOST_LABELS:
         return None
-    labels = labels.detach() if isinstance(labels, Tensor) else _tensor(labels)
+    labels = labels.detach() if isinstance(labels, Tensor) else as_tensor(labels)
     if labels.is_complex() or labels.layout != torch.strided:
         return None
     least, greatest = (labels.long() if labels.dtype in _UNSIGNED else labels).aminmax()
@@ -87,7 +87,7 @@ def _viewable(array: np.ndarray) -> bool:
     return array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
 
 
-def _tensor(array: np.ndarray) -> Tensor:
+def as_tensor(array: np.ndarray) -> Tensor:
     if not _viewable(array):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.flags.writeable:
@@ -180,7 +180,7 @@ def _column(values: Any, name: str) -> Any:
     array = values.detach() if isinstance(values, Tensor) else as_numbers(values, name, vectors=True)
     if not array.shape:
         raise ValueError(f"{name} is a single value, not an array of rows.")
-    array = _tensor(array) if isinstance(array, np.ndarray) and _viewable(array) else array
+    array = as_tensor(array) if isinstance(array, np.ndarray) and _viewable(array) else array
     if isinstance(array, Tensor) and array.layout != torch.strided:
         return array.to_sparse_coo().coalesce()  # the one sparse layout from which rows can be picked
     return array.cpu().numpy() if isinstance(array, Tensor) and array.dtype in _UNSIGNED else array
@@ -247,7 +247,7 @@ class Columns:
             if size < min(
                 torch.cuda.get_device_properties(device).total_memory / 4, torch.cuda.mem_get_info(device)[0] / 2
             ):
-                self.arrays = [(a if isinstance(a, Tensor) else _tensor(a[:])).to(device) for a in self.arrays]
+                self.arrays = [(a if isinstance(a, Tensor) else as_tensor(a[:])).to(device) for a in self.arrays]
 
     def gather(self, index: Tensor, arrays: list[Any] | None = None) -> Any:
         """The batch of these rows. The compiled step calls this too, with its own stand-ins for the arrays."""

@@ -21,6 +21,7 @@ class Batches:
     lengths     Each row's length, or a function of the row. Shuffled batches then hold rows of like length.
     transform   A function of each batch, such as an augmentation.
     weights     One for each row, in the loss and the metrics, as scikit-learn's `sample_weight`.
+    subset      The numbers of the rows to use, or a boolean for each row. Nothing is copied.
     """
 
     rows: Any
@@ -33,6 +34,7 @@ class Batches:
     lengths: Sequence[int] | Callable[[Any], int] | None = None
     transform: Callable[[Any], Any] | None = None
     weights: Any = None
+    subset: Any = None
 
     def __post_init__(self) -> None:
         check_counts(size=self.size)

@@ -64,25 +64,37 @@ class Order:
         drop_last: bool = False,
         measure: Callable[[], Tensor] | None = None,
         whole: bool = False,
+        subset: Tensor | None = None,
     ) -> None:
         """`measure` gives each row's length, to bucket by. With `whole`, a shuffle moves whole batches."""
         self.data, self.context, self.drop_last, self.measure, self.whole = rows, context, drop_last, measure, whole
         self.size: Any = size
+        self.subset = subset
         self._count()
         self.settings: dict[str, Any] = {"batch_size": int(size), "shuffle": context.shuffle, "batches": self.length}
         if measure is not None:
             self.settings["length buckets"] = True
+        if subset is not None:
+            self.settings["data.subset"] = fingerprint.of_arrays([subset], subset.nbytes)
 
     def _count(self) -> None:
-        self.rows, self.lengths = len(self.data), self.measure and self.measure()
+        self.all_rows, self.lengths = len(self.data), self.measure and self.measure()
+        self.rows = self.all_rows if self.subset is None else len(self.subset)
+        if self.lengths is not None and self.subset is not None:
+            self.lengths = self.lengths[self.subset]
         self.bounds = _joined(_bounds(self.rows, self.size, self.drop_last), self.context)
         self.length = len(self.bounds) - 1
 
     def cuts(self, epoch: int, round: int) -> Cuts:
-        if len(self.data) != self.rows:  # as in a DataLoader, the data may grow or shrink between epochs
+        if len(self.data) != self.all_rows:  # as in a DataLoader, the data may grow or shrink between epochs
             self._count()
         if not self.length:
             raise ValueError(f"The data has no batch left in epoch {epoch + 1}.")
+        cuts = self._places(round)
+        return cuts if self.subset is None else Cuts(self.subset[cuts.index], cuts.bounds)
+
+    def _places(self, round: int) -> Cuts:
+        """Among the rows that are used."""
         if not self.context.shuffle:
             return Cuts(torch.arange(self.rows, device="cpu"), self.bounds)
         generator = torch.Generator().manual_seed(self.context.seed_for(seeds.Use.ORDER, round))

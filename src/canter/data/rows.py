@@ -38,8 +38,8 @@ class Rows(Source):
     def _cut(self) -> Cuts:
         cuts = self.order.cuts(self.epoch, self.round)
         self.length = len(cuts)
-        if self.weights is not None and len(self.weights) != self.order.rows:
-            raise ValueError(f"The data now has {self.order.rows} rows, but there are {len(self.weights)} weights.")
+        if self.weights is not None and len(self.weights) != self.order.all_rows:
+            raise ValueError(f"The data now has {self.order.all_rows} rows, but there are {len(self.weights)} weights.")
         return cuts
 
     def row_order(self) -> Tensor | None:

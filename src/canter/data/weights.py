@@ -25,7 +25,7 @@ def read(given: Any, rows: Any, count: int) -> Tensor:
             row = int(found.nonzero()[0])
             raise ValueError(f"The weight of row {row} {fault} ({weights[row]:g}). weights must be 0 or more.")
     if count and not weights.any():
-        raise ValueError("All the weights are 0, so no row would count.")
+        raise ValueError("All the weights are zero, so no row would count.")
     tables = [each for each in (rows if isinstance(rows, tuple) else (rows,)) if hasattr(each, "iloc")]
     if tables and hasattr(given, "iloc"):
         check_indexes({"The data": tables[0].index, "weights": given.index})

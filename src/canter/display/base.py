@@ -18,8 +18,15 @@ class Display:
 
     interval = math.inf  # seconds between redraws
 
-    def __init__(self, progress: Progress, history: History, loss: Callable[[], float | None]) -> None:
-        self.progress, self.history, self.loss = progress, history, loss
+    def __init__(
+        self,
+        progress: Progress,
+        history: History,
+        loss: Callable[[], float | None],
+        facts: Callable[[], list[str]] | None = None,
+    ) -> None:
+        """`facts` gives the bar's words, if it counts something other than a run's steps."""
+        self.progress, self.history, self.loss, self.facts = progress, history, loss, facts or self._facts_of_run
         self.total: int | None = None
         self.deciding: str | None = None  # the figure that decides the best
         self.doing = ""
@@ -72,7 +79,7 @@ class Display:
         if self.first_step is not None and (steps := self.progress.step - self.first_step):
             self.note(f"Trained {steps:,} step{'s' * (steps > 1)} in {duration(time.monotonic() - self.began)}.")
 
-    def facts(self) -> list[str]:
+    def _facts_of_run(self) -> list[str]:
         """The bar's words, most needed first."""
         progress, (since, step, samples) = self.progress, self.paced_from
         seconds, steps = time.monotonic() - since, progress.step - step

@@ -27,6 +27,7 @@ class Course(NamedTuple):
     endless: bool
     may_stop_early: bool
     hooks_each_step: bool
+    runs: int = 1  # in a sweep, how many like it will share its graphs
 
 
 class Planner:
@@ -117,12 +118,14 @@ class Planner:
             list(costs.values()), self.config.accumulate, sizes_vary, not plan.refusal, self.in_bursts
         )
         highest = min(plan.highest, "native" if has_compiler() else "traced", key=TIERS.index)
-        tier = max(plan.tier, rule.best_tier(times, steps or _ENDLESS, highest), key=TIERS.index)
+        runs = self.course.runs
+        tier = max(plan.tier, rule.best_tier(times, runs * (steps or _ENDLESS), highest), key=TIERS.index)
         run = "a run without a set end" if steps is None else f"a run of {steps:,} steps"
+        run = run if runs == 1 else f"{run}, made {runs} times over,"
 
         has_a_core_to_spare = ahead.IS_POSSIBLE and torch.get_num_threads() > 1 and self.config.world.size == 1
         before = rule.traced_steps_before_native(times, steps or _ENDLESS, self.course.may_stop_early)
-        if before and highest == "native" and has_a_core_to_spare:
+        if before and highest == "native" and has_a_core_to_spare and runs == 1:
             last = self.progress.step + before
             reason = f"Traced while the compiler works, up to step {last:,}, because {run} repays compiling."
             plan.choose("traced", reason + self._remark(), native_from=last)

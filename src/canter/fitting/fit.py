@@ -159,7 +159,9 @@ def _prepare(
     failures = Failures(eager, state.scaler, progress, state.plan)
     runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), screen.status)
     readers = parts.readers(
-        Validations(_validations(arguments, total, source, config), lambda: len(state.history.records))
+        Validations(
+            parts.runs_alike * _validations(arguments, total, source, config), lambda: len(state.history.records)
+        )
     )
     for close in (runner.close, *(reader.close for reader in readers)):
         until_the_end.callback(close)
@@ -192,6 +194,7 @@ def _course(parts: Parts, arguments: FitArguments, total: int | None) -> Course:
         endless=arguments.epochs is None and arguments.steps is None,
         may_stop_early=any(isinstance(hook, EarlyStop) for hook in parts.hooks.all),
         hooks_each_step=any(hook.every == 1 for hook in parts.hooks.per_step),
+        runs=parts.runs_alike,
     )
 
 
@@ -244,7 +247,8 @@ def _about(parts: Parts) -> dict[str, Any]:
     """What `canter show` and `canter report` say of the run."""
     versions = {"canter": canter.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
     machine = {"device": str(parts.world.device), "threads": torch.get_num_threads(), "processes": parts.world.size}
-    return {"settings": parts.script.job.settings | parts.script.job.stage, "versions": versions | machine}
+    about = {"settings": parts.script.job.settings | parts.script.job.stage, "versions": versions | machine}
+    return about | ({"sweep": parts.sweep_tag} if parts.sweep_tag else {})
 
 
 def _train_until_record(parts: Parts, screen: Display, records: Iterator[Record], yields: bool) -> Record | None:

@@ -1,11 +1,11 @@
 """What a run reported: one record for each validation point."""
 
-import html
 import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from canter.history.confusion import Confusion
+from canter.history.tables import as_html
 from canter.history.wording import duration, headline, shown
 
 if TYPE_CHECKING:
@@ -94,9 +94,7 @@ class History(Mapping[str, list[float]]):
         return [[*names, "time", ""], *body]
 
     def html(self, most: int = _SHOWN_ROWS) -> str:
-        heads, *body = ([html.escape(cell) for cell in row] for row in self.rows(most))
-        rows = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body)
-        return f"<table><thead><tr><th>{'</th><th>'.join(heads)}</th></tr></thead><tbody>{rows}</tbody></table>"
+        return as_html(self.rows(most))
 
     def _repr_html_(self) -> str:
         return self.html()

@@ -1,5 +1,6 @@
 """Figures, times and names as they are printed everywhere."""
 
+import json
 from typing import Any
 
 # What the names in a record begin with, besides "val" or the name of a split.
@@ -31,6 +32,10 @@ def shown(name: str, value: float | None) -> str:
 def counted(count: float) -> str:
     """Rows, or the sum of their weights."""
     return f"{count:.0f}" if count >= 1000 else f"{count:.4g}"
+
+
+def wording_of(setting: Any) -> str:
+    return setting if isinstance(setting, str) else "none" if setting is None else json.dumps(setting)
 
 
 def duration(seconds: float) -> str:

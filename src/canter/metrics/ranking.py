@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class Ranking(Whole):
 
     def compute(self, parts: list[Part], facts: ClassFacts, name: str) -> float:
         scores, truth, weights = map(torch.cat, zip(*(self._columns(part, facts, name) for part in parts)))
-        curves = [_curve(*column) for column in zip(scores.T, truth.T, weights.T)]
+        curves = [_curve(*column) for column in zip(*(each.T.contiguous() for each in (scores, truth, weights)))]
         figures = [float(self.of_curve(*curve)) for curve in curves if curve[0][-1] > 0 and curve[1][-1] > 0]
         return math.fsum(figures) / len(figures) if figures and not scores.isnan().any() else math.nan
 
@@ -65,8 +66,8 @@ class Ranking(Whole):
 
 
 def _curve(scores: Tensor, truth: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    scores, order = scores.sort(descending=True, stable=True)
-    truth, weights = truth[order], weights[order]
+    order = torch.from_numpy(np.argsort(-scores.numpy()))  # several times as fast as torch's
+    scores, truth, weights = (each.index_select(0, order) for each in (scores, truth, weights))
     is_last_of_tie = torch.cat([scores[1:] != scores[:-1], truth.new_ones(1)])
     hits, false_alarms = ((weights * side).cumsum(0)[is_last_of_tie] for side in (truth, ~truth))
     return torch.cat([hits.new_zeros(1), hits]), torch.cat([hits.new_zeros(1), false_alarms])

@@ -1,6 +1,5 @@
 """A run folder as `canter show` and `canter report` see it. It works on a live run, and without torch."""
 
-import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any
 from canter.core.errors import RunError
 from canter.history.confusion import Confusion
 from canter.history.records import History
+from canter.history.wording import wording_of
 from canter.runs import files
 from canter.runs.files import Damaged
 
@@ -25,6 +25,8 @@ class RunView:
     best_by: str | None
     history: History
     saves: list[files.Save]
+    best_sign: int  # 1 if lower is better, -1 if higher is
+    sweep: dict[str, Any]  # its settings, fold and seed, and the runs that each setting has; empty outside a sweep
 
     @cached_property
     def tables(self) -> dict[str, Confusion]:
@@ -50,6 +52,7 @@ class RunView:
             return record and {name: value if math.isfinite(value) else None for name, value in record.items()}
 
         fields = {name: getattr(self, name) for name in ("state", "reason", "plan", "settings", "versions", "best_by")}
+        fields |= {"sweep": self.sweep} if self.sweep else {}
         saves = [{"step": save.step, "time": save.time, "path": str(save.path)} for save in self.saves]
         records = list(map(plain, self.history.records))
         return {"path": str(self.path), **fields, "best": plain(self.history.best), "history": records, "saves": saves}
@@ -106,7 +109,10 @@ def read(folder: Path) -> RunView:
         history.best = min(scored, key=lambda record: sign * record[best["name"]], default=None)
         plan = {"compiled": bool(status["plan"]["compiled"]), "reason": str(status["plan"]["reason"])}
         about = dict(status.get("settings", {})), dict(status.get("versions", {}))
-        return RunView(folder, str(status["state"]), str(status["reason"]), plan, *about, best["name"], history, saves)
+        state, reason, tag = str(status["state"]), str(status["reason"]), status.get("sweep")
+        sweep = {"settings": dict(tag["settings"]), "runs": int(tag["runs"])} if tag else {}
+        sweep |= {key: tag[key] and int(tag[key]) for key in ("fold", "seed") if tag}
+        return RunView(folder, state, reason, plan, *about, best["name"], history, saves, sign, sweep)
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{folder / files.STATUS} is damaged.") from error
 
@@ -118,5 +124,5 @@ def setting_rows(runs: list[RunView]) -> list[list[str]]:
         values = [run.settings.get(name) for run in runs]
         unset = values[0] is None or values[0] is False or values[0] == [] or "." in name
         if any(value != values[0] for value in values) if len(runs) > 1 else not unset:
-            rows.append([name, *(v if isinstance(v, str) else "none" if v is None else json.dumps(v) for v in values)])
+            rows.append([name, *map(wording_of, values)])
     return rows

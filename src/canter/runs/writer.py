@@ -19,11 +19,14 @@ class RunWriter:
     """With no `run`, it does nothing."""
 
     def __init__(self, run: Run | None, state: TrainState, fits: Calls) -> None:
-        self.run, self.state, self.fits, self.world = run, state, fits, state.world
-        self.folder = Folder(run.path if run else ".")
+        self.state, self.fits, self.world = state, fits, state.world
+        self.use_folder(run)
         self.newest: str | None = None  # the name of the newest save that this trainer wrote or loaded
         self._saved_at: tuple[Any, ...] | None = None  # where the run stood in that save, unless it has been changed
         self._published: Any = None  # the record whose weights the best file is known to hold
+
+    def use_folder(self, run: Run | None) -> None:
+        self.run, self.folder = run, Folder(run.path if run else ".")
 
     @contextmanager
     def holding(self) -> Iterator[None]:

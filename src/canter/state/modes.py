@@ -48,6 +48,9 @@ def kept(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module, sampling: bool = False) -> Iterator[None]:
     """With `sampling`, a dropout layer that was switched on by itself in a model in eval mode stays on."""
+    if not any(module.training for module in model.modules()):
+        yield
+        return
     chosen = []
     if sampling and not model.training:
         layers = [child for parent in model.modules() if not parent.training for child in parent.children()]

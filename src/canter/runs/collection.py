@@ -1,0 +1,59 @@
+"""A folder of runs, such as a sweep's, as `canter show` and `canter report` see it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from canter.core.errors import RunError
+from canter.history import ranking
+from canter.history.ranking import Entry, Setting
+from canter.runs import files, reader
+from canter.runs.reader import RunView
+
+_DEEPEST = 3
+
+
+@dataclass
+class Collection:
+    path: Path
+    runs: list[Entry]  # the best first
+    views: dict[str, RunView]  # by name; a damaged run has none
+    settings: list[Setting]  # the best first; none unless it is a sweep's folder
+
+
+def run_folders(folder: Path, depth: int = _DEEPEST) -> list[Path]:
+    """Those inside a folder that is not itself a run."""
+    if not depth or not folder.is_dir() or (folder / files.STATUS).exists():
+        return []
+    inner = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    return [
+        run for path in inner for run in ([path] if (path / files.STATUS).exists() else run_folders(path, depth - 1))
+    ]
+
+
+def read(folder: Path) -> Collection:
+    views, damaged = {}, []
+    for path in run_folders(folder):
+        name = path.relative_to(folder).as_posix()
+        try:
+            views[name] = reader.read(path)
+        except RunError as error:
+            damaged.append(Entry({}, None, None, name, "failed", f"{type(error).__name__}: {error}"))
+    is_a_sweep = bool(views) and all(view.sweep for view in views.values())
+    runs = [_entry(name, view, is_a_sweep) for name, view in views.items()]
+    by_setting: dict[str, Setting] = {}
+    planned = max((view.sweep["runs"] for view in views.values()), default=0) if is_a_sweep else 0
+    for run in runs if is_a_sweep else ():
+        key = json.dumps([run.name.rpartition("/")[0], run.settings], sort_keys=True)
+        by_setting.setdefault(key, Setting(run.settings, [], planned)).runs.append(run)
+    return Collection(folder, ranking.by_figure(runs + damaged), views, ranking.best_first(list(by_setting.values())))
+
+
+def _entry(name: str, view: RunView, is_a_sweep: bool) -> Entry:
+    own = {key: value for key, value in view.settings.items() if not key.startswith("data.")}
+    settings, fold, seed = (
+        (view.sweep[key] for key in ("settings", "fold", "seed")) if is_a_sweep else (own, None, None)
+    )
+    record = view.history.best or (view.history.records or [{}])[-1]
+    deciding = (view.best_by, view.best_sign) if view.best_by else ("train/loss", 1)
+    return Entry(settings, fold, seed, name, view.state, view.reason * (view.state == "failed"), record, deciding)

@@ -1,0 +1,1 @@
+"""Many runs: settings, folds and seeds."""

@@ -1,0 +1,57 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.datasets import load_diabetes, load_iris
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+from torch import nn
+
+from canter.sklearn import Classifier, Regressor
+
+
+def network(inputs, outputs, width=16):
+    return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
+
+
+def in_float64(inputs, outputs):
+    return network(inputs, outputs).double()
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+@pytest.mark.parametrize("build", [in_float64, network])
+def test_scikit_learns_own_checks(kind, build):
+    """Weights equal repeated rows to seven digits only in float64."""
+    results = check_estimator(kind(build, lr=0.05, epochs=8), on_fail=None, on_skip=None)
+    failed = {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"}
+    assert len(results) > 50
+    assert not {name: error for name, error in failed.items() if build is in_float64 or "equivalence" not in name}
+
+
+def test_a_search_over_a_pipeline_with_a_frame_and_text_labels():
+    iris = load_iris(as_frame=True)
+    x, y = iris.data, pd.Series(iris.target_names[iris.target], dtype="category")
+    pipeline = make_pipeline(StandardScaler(), Classifier(lambda *sizes, width: network(*sizes, width), lr=0.03))
+    search = GridSearchCV(pipeline, {"classifier__build__width": [1, 32]}, cv=3).fit(x, y)
+    fitted = pickle.loads(pickle.dumps(search.best_estimator_))
+    assert fitted[-1].module_[0].out_features == 32 == clone(fitted)[-1].get_params()["build__width"]
+    assert search.best_score_ > 0.9 and fitted.predict(x[:1]).tolist() == ["setosa"]
+    np.testing.assert_array_equal(fitted.predict_proba(x), search.predict_proba(x))
+
+
+def test_early_stopping_keeps_the_best_weights():
+    x, y = load_diabetes(return_X_y=True)
+    options = {"lr": 0.05, "early_stopping": True, "patience": 3, "build__width": 64}
+    stopped = Regressor(network, epochs=500, **options).fit(x * 20, y / 100, sample_weight=np.arange(len(y)) % 3)
+    assert stopped.n_iter_ == stopped.history_.best["epoch"] + 3 < 500
+    at_best = clone(stopped).set_params(epochs=stopped.n_iter_ - 3).fit(x * 20, y / 100, np.arange(len(y)) % 3)
+    np.testing.assert_array_equal(stopped.predict(x), at_best.predict(x))
+
+
+def test_a_keyword_that_is_not_builds():
+    with pytest.raises(TypeError, match="build__width="):
+        Classifier(network, width=3).fit(*load_iris(return_X_y=True))

@@ -10,6 +10,7 @@ ways      datasets, sequences, hooks and the other ways in
 features  what stages, splits, weights and the like add to a step
 sweeps    twenty runs, and a grid search in scikit-learn
 memory    a sweep's memory over 500 runs
+caching   time and memory as a cache of images grows tenfold
 rewrites  what each rewrite and shortcut gains
 saving    what saves cost
 processes two processes, beside DistributedDataParallel, Accelerate and Lightning
@@ -29,14 +30,14 @@ from canter.execution.plan import TIERS
 SUITES = {
     "jobs": "jobs", "plans": "jobs", "steady": "steady", "seeds": "steady", "start": "fresh", "reading": "ways",
     "ways": "ways", "rewrites": "rewrites", "saving": "saving", "processes": "processes", "features": "features",
-    "sweeps": "sweeps", "memory": "sweeps",
+    "sweeps": "sweeps", "memory": "sweeps", "caching": "images",
 }  # fmt: skip
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("suites", nargs="*", default=["jobs"], metavar="SUITE")
 parser.add_argument("--workloads", nargs="+", default=list(workloads.MAIN), choices=workloads.WORKLOADS)
 parser.add_argument("--contenders", nargs="+", default=list(loops.CONTENDERS), choices=loops.CONTENDERS)
-parser.add_argument("--jobs", nargs="+", default=job_list.MAIN, choices=job_list.JOBS)
+parser.add_argument("--jobs", nargs="+", default=[*job_list.MAIN, "jpegs"], choices=[*job_list.JOBS, "jpegs"])
 parser.add_argument("--tiers", nargs="+", default=list(TIERS), choices=TIERS, help="for plans, reading and features")
 parser.add_argument("--only", nargs="+", metavar="NAME", help="the rewrites, features or sweeps to time")
 parser.add_argument("--rounds", type=int, default=7)

@@ -3,6 +3,7 @@
 import tempfile
 from statistics import geometric_mean
 
+from bench import images
 from bench.fresh import child
 from bench.job_list import JOBS
 from bench.timing import heads, row
@@ -25,11 +26,18 @@ def _without_compiler(job, ours):
 
 
 def jobs(options):
+    if names := [name for name in options.jobs if name in JOBS]:
+        _beside_peers(names, options)
+    if "jpegs" in options.jobs:
+        images.jpegs()
+
+
+def _beside_peers(names, options):
     peers = [name for name in PEERS if name in {"plain", "tuned", *options.contenders}]
     speeds = "÷ plain", "÷ tuned", "÷ best peer", "no C++ compiler ÷ tuned"
     heads("Seconds from after the imports to the result, and canter's speed", "", *peers, "canter", "tier", *speeds)
     found, multiples = {}, []
-    for job in options.jobs:
+    for job in names:
         runs = found[job] = {
             name: _run(job, name) for name in (*peers, "canter") if name != "keras" or JOBS[job].has_keras
         }
@@ -52,7 +60,7 @@ def jobs(options):
 def plans(options):
     tiers = options.tiers
     heads("Seconds in each fixed tier, and at the default", "", *tiers, "auto", "its tier", "÷ best fixed")
-    for job in options.jobs:
+    for job in (name for name in options.jobs if name in JOBS):
         fixed, ours = [_run(job, tier)["seconds"] for tier in tiers], _run(job, "canter")
         cells = [f"{each:.1f}" for each in (*fixed, ours["seconds"])]
         row(job, *cells, ours["tier"], f"{ours['seconds'] / min(fixed):.2f}")

@@ -35,3 +35,14 @@ def fashion_mnist(split):
     prefix = {"train": "train", "test": "t10k"}[split]
     images = _read(f"{prefix}-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)
     return images.float().div_(255), _read(f"{prefix}-labels-idx1-ubyte.gz", 8).long()
+
+
+def write_as_files(folder, rows):
+    """So many training images as PNG files, with a subfolder for each class."""
+    from PIL import Image
+
+    for name in CLASSES:
+        Path(folder, name).mkdir(parents=True)
+    for at, (image, label) in enumerate(zip(*(column[:rows] for column in fashion_mnist("train")))):
+        Image.fromarray((image[0] * 255).round().byte().numpy()).save(Path(folder, CLASSES[label], f"{at}.png"))
+    return folder

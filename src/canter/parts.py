@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from canter import data
 from canter.core.signals import StopRequest
 from canter.core.tensors import buffers_kept
+from canter.data import classes
 from canter.data.columns import Placement
 from canter.data.options import Splits
 from canter.data.rows import Arrays
 from canter.data.source import Context, Source
+from canter.display import counting
+from canter.display.pipe import Pipe
 from canter.execution.eager import EagerExecutor
 from canter.execution.executor import BoundPhase
 from canter.execution.reader import Reader, Validations
@@ -30,7 +33,7 @@ from canter.optim import scheduling
 from canter.optim.joint import AnyOptimizer, members
 from canter.optim.scaler import LossScaler
 from canter.passes import evaluate
-from canter.runs import job
+from canter.runs import job, loading
 from canter.runs.calls import Describer
 from canter.runs.fits import Calls
 from canter.runs.folder import Run
@@ -73,9 +76,10 @@ class Parts:
         evaluated_apart = any(
             isinstance(each.loss, Objective) and each.loss.eval is not None for each in phases.values()
         )
-        self.new_sums = partial(MetricSums, dict(metrics), config.device, len(phases) > 1)
+        names: list[str] = []  # of the classes. It is changed in place
+        self.new_sums = partial(MetricSums, dict(metrics), config.device, names, len(phases) > 1)
         in_training = {name: each for name, each in metrics.items() if not isinstance(each, Whole) or each.train}
-        sums = MetricSums(in_training, config.device, optional=len(phases) > 1 or evaluated_apart)
+        sums = MetricSums(in_training, config.device, names, optional=len(phases) > 1 or evaluated_apart)
 
         this_job, fits = job.Job(lambda: job.describe(model, phases, settings) | staging.describe()), Calls()
         more = {f"hook:{name}": hook for name, hook in hooks.stateful().items()} | {"job": this_job, "fits": fits}
@@ -108,17 +112,25 @@ class Parts:
         norms = any(module.training and modes.is_batch_norm(module) for module in self.state.model.modules())
         carries = bool(self.state.carries)
         shuffle = not carries if shuffle is None else bool(shuffle)
-        context = Context(self._placement(), self.world, self.seed, True, shuffle, norms, in_sequence=carries)
+        context = Context(
+            self._placement(), self.world, self.seed, self._bar, True, shuffle, norms, in_sequence=carries
+        )
         source = data.open_source(given, batch_size, context)
         if source.weights is not None:
             self.state.sums.check_takes_weights()
+        _move([each for each in source.augment or () if isinstance(each, nn.Module)], self.world.device)
+        self.state.classes[:] = classes.of(given) or self.state.classes
         self.fit_batch_size = val_batch_size or source.batch_size or self.fit_batch_size
         return source
 
-    def open_for_reading(self, given: Any, batch_size: int | None, predicting: bool = False) -> Source:
+    def open_for_reading(
+        self, given: Any, batch_size: int | None, predicting: bool = False, shuffle: bool = False
+    ) -> Source:
         size = batch_size or self.fit_batch_size or self.script.loaded_batch_size or _READING_BATCH_SIZE
         carries = bool(self.state.carries) and not predicting
-        context = Context(self._placement(), self.world, self.seed, predicting=predicting, in_sequence=carries)
+        how = {"shuffle": shuffle, "predicting": predicting, "in_sequence": carries}
+        names = () if predicting else tuple(self.state.classes)
+        context = Context(self._placement(), self.world, self.seed, self._bar, classes=names, **how)
         source = data.open_source(given, size if data.is_rows(given) else None, context)
         if source.weights is not None:
             self.new_sums().check_takes_weights()
@@ -137,6 +149,19 @@ class Parts:
                     f"Split {split!r}: {error}"
                 ) from error
         return sources
+
+    def _bar(self, rows: int) -> Any:
+        return counting.caching(rows, self.shows)
+
+    def check_weights_for(self, source: Source) -> None:
+        """Before the model reads data outside a fit."""
+        with self.noting() if self.script.weights == "initial" and self.writer.run else nullcontext():
+            loading.refuse_other_weights(self.script, source)
+        self.check_headings(source)
+
+    def noting(self) -> Any:
+        """A context in which canter's messages are printed, as they are during a fit."""
+        return Pipe(self.state.progress, self.state.history, lambda: None).noting() if self.shows else nullcontext()
 
     def _placement(self) -> Placement:
         for phase in self.phases:

@@ -4,7 +4,7 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -20,7 +20,6 @@ from canter.arguments import FitArguments
 from canter.core import seeds
 from canter.core.errors import check_counts
 from canter.data.source import Source
-from canter.display.pipe import Pipe
 from canter.distributed import world as worlds
 from canter.execution.plan import Plan
 from canter.fitting import fit
@@ -227,7 +226,7 @@ class Trainer:
         with ExitStack() as until_the_end:
             splits = parts.open_splits(data, batch_size, until_the_end)
             for source in splits.values():
-                self._check_weights_for(source)
+                parts.check_weights_for(source)
             by_split = parts.evaluate(parts.readers(), splits, defaultdict(parts.new_sums), None)
         assert by_split is not None  # only a fit's validation can be cut short
         figures = Figures.of_splits(by_split)
@@ -280,19 +279,8 @@ class Trainer:
         parts.join_processes()
         inputs = Inputs(self.model, loss_fn.preprocess, parts.state.batch_form if loss_fn.has_criterion else [], named)
         source = parts.open_for_reading(inputs.narrow(data), batch_size, predicting=True)
-        self._check_weights_for(source)
+        parts.check_weights_for(source)
         return source, inputs
-
-    def _check_weights_for(self, source: Source) -> None:
-        parts = self._parts
-        with self._noting() if parts.script.weights == "initial" and parts.writer.run else nullcontext():
-            loading.refuse_other_weights(parts.script, source)
-        parts.check_headings(source)
-
-    def _noting(self) -> Any:
-        """A context in which canter's messages are printed, as they are during a fit."""
-        state = self._parts.state
-        return Pipe(state.progress, state.history, lambda: None).noting() if self._parts.shows else nullcontext()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the whole state as a folder at `path`. On several processes, all must call this."""
@@ -316,7 +304,7 @@ class Trainer:
         progress = self._parts.state.progress
         if (epoch or step) and progress.attempts:
             raise ValueError("epoch= and step= say where a new trainer starts, but this one has already trained.")
-        with self._noting():
+        with self._parts.noting():
             loading.load_weights(self._parts.script, path)
         if epoch or step:
             progress.move_to(epoch, step)

@@ -36,7 +36,11 @@ def builder():
 
 
 def workers_of(process):
-    return [child for child in process.children() if "popen_loky" in " ".join(child.cmdline())]
+    return [
+        child
+        for child in process.children()
+        if child.status() != psutil.STATUS_ZOMBIE and "popen_loky" in " ".join(child.cmdline())
+    ]
 
 
 def test_the_number_of_workers_changes_no_bit_and_arrays_are_shared():
@@ -81,12 +85,12 @@ def test_ctrl_c_saves_every_worker_and_a_kill_takes_them_along(tmp_path):
         process = psutil.Popen(command, env=environment(), stderr=subprocess.PIPE, start_new_session=True)
         while len(running()) < 2 and process.poll() is None:
             time.sleep(0.05)
-        family = process.children(recursive=True)
+        workers = workers_of(process)
         os.killpg(process.pid, how) if how == signal.SIGINT else process.kill()
         errors = process.communicate(timeout=60)[1]
         assert how == signal.SIGKILL or errors.rstrip().endswith(b"KeyboardInterrupt"), errors
         time.sleep(0.5)
-        assert not [each for each in family if each.is_running() and "popen_loky" in " ".join(each.cmdline())]
+        assert len(workers) == 2 and not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
         views = list(collection.read(tmp_path).views.values())
         assert [view.state for view in views] == ["interrupted"] * 2
         if how == signal.SIGINT:

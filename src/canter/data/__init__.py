@@ -1,6 +1,7 @@
 """From any form of data to a `Source`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from canter.data import orders, subsets, weights
+from canter.data import classes, orders, subsets, weights
+from canter.data.cache.rows import CachedRows
 from canter.data.collate import collate
 from canter.data.columns import Columns, holds_arrays
 from canter.data.options import Batches, Precut, Splits
 from canter.data.rows import Arrays, Loading, Records, Rows
-from canter.data.source import Context, Source
+from canter.data.source import Bar, Context, Source
 from canter.data.streams import Stream
 
 _WORKER_SETTINGS = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
@@ -51,7 +53,7 @@ def open_source(data: Any, batch_size: int | None, context: Context) -> Source:
         columns = Columns(data.arrays, context.placement, precut=True)
         return Arrays(data, context, orders.Order(columns, columns.cut or 1, context, whole=True), columns)
     if isinstance(data, DataLoader) and _is_indexed(data):
-        return _from_loader(data, context)
+        return _from_loader(classes.numbered_as(data, list(context.classes)), context)
     if context.predicting:
         orders.refuse_reordering(data)
     return Stream(data, context)
@@ -68,7 +70,11 @@ def _is_indexed(loader: DataLoader[Any]) -> bool:
 
 
 def _from_rows(data: Any, options: Batches, context: Context) -> Source:
-    rows = options.rows
+    given = rows = classes.numbered_as(options.rows, list(context.classes))
+    if needs_cache(options):
+        rows = cached(options, given, context.bar, context.world.size)
+        as_arrays = None if options.collate or callable(options.lengths) else rows.arrays()
+        rows, options = (rows, options) if as_arrays is None else (as_arrays, replace(options, pad=None))
     in_arrays = holds_arrays(rows) or (type(rows) is TensorDataset and options.collate is None)
     columns = Columns(rows, context.placement) if in_arrays else None
     if columns is not None and (options.collate or options.pad is not None or callable(options.lengths)):
@@ -84,10 +90,26 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
         source = Arrays(data, context, order, columns, options.transform)
     else:
         loading = Loading(rows, options.collate or partial(collate, pad=options.pad), options.transform)
-        source = Records(data, context, order, loading, {"num_workers": options.workers})
+        source = Records(data, context, order, loading, {"num_workers": options.workers if rows is given else 0})
+    source.cached, source.augment = None if rows is given else given, options.augmentation()
     if options.weights is not None and not context.predicting:
         source.weights = weights.read(options.weights, rows, len(counted)).to(context.placement.device)
     return source
+
+
+def needs_cache(options: Batches) -> bool:
+    """Arrays and lists are in memory as it is."""
+    return bool(options.cache) and _is_dataset(options.rows) and type(options.rows) is not TensorDataset
+
+
+def cached(options: Batches, rows: Any, bar: Bar, processes: int) -> CachedRows:
+    """`rows` are those of `options`, with their classes as they are to be numbered."""
+    from canter.data.cache.filling import fill
+
+    key = options.cache, len(rows), *classes.of(rows)
+    if key not in options.filled or options.filled[key][0] is not options.rows:
+        options.filled[key] = options.rows, fill(rows, options.cache, options.workers, processes, bar)
+    return options.filled[key][1]
 
 
 def _lengths(rows: Any, given: Any) -> torch.Tensor:

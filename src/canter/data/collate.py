@@ -21,7 +21,7 @@ def collate(rows: list[Any], pad: Any = None) -> Any:
         if odd := next((row for row in rows if row.keys() != first.keys()), None):
             raise ValueError(f"Rows differ in their keys: {list(first)} and {list(odd)}.")
         return {key: collate([row[key] for row in rows], _pad_for(pad, key)) for key in first}
-    if isinstance(first, tuple) or (isinstance(first, list) and not _is_numbers(first)):
+    if isinstance(first, tuple) or (isinstance(first, list) and not is_numbers(first)):
         fields = [collate(list(field), _pad_for(pad, at)) for at, field in enumerate(zip(*rows, strict=True))]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if not isinstance(first, (Tensor, np.ndarray, list)):
@@ -53,9 +53,9 @@ def _holds(dtype: torch.dtype, pad: Any) -> bool:
     return least <= pad <= greatest and pad == int(pad)
 
 
-def _is_numbers(values: list[Any]) -> bool:
+def is_numbers(values: list[Any]) -> bool:
     if values and isinstance(values[0], list):
-        return all(isinstance(value, list) for value in values) and _is_numbers(values[0])
+        return all(isinstance(value, list) for value in values) and is_numbers(values[0])
     return not values or isinstance(values[0], Number)
 
 

@@ -1,7 +1,8 @@
 """What users can say about their data."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +20,9 @@ class Batches:
     collate     Turns a list of rows into a batch.
     pad         Pad sequences with this value, or with a tuple or dict of values shaped like a row.
     lengths     Each row's length, or a function of the row. Shuffled batches then hold rows of like length.
-    transform   A function of each batch, such as an augmentation.
+    transform   A function of each batch, on the host.
+    augment     A function of each training batch's inputs, or a list of them. It runs in the step, before `preprocess`.
+    cache       Load each row of a `Dataset` once, and keep it in memory (True) or in this folder.
     weights     One for each row, in the loss and the metrics, as scikit-learn's `sample_weight`.
     subset      The numbers of the rows to use, or a boolean for each row. Nothing is copied.
     """
@@ -35,12 +38,24 @@ class Batches:
     transform: Callable[[Any], Any] | None = None
     weights: Any = None
     subset: Any = None
+    augment: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+    cache: bool | str | PathLike[str] = False
+    filled: dict[Any, Any] = field(default_factory=dict, repr=False)  # the cache, which copies of this share
 
     def __post_init__(self) -> None:
         check_counts(size=self.size)
         check_counts(0, workers=self.workers)
         if self.collate is not None and self.pad is not None:
             raise ValueError("Give Batches either collate= or pad=: a collate function does its own padding.")
+        if not isinstance(self.cache, (bool, str, PathLike)) or self.cache == "":
+            raise TypeError(f"cache must be True, False or the path of a folder, but it is {self.cache!r}.")
+        if not all(callable(each) and not isinstance(each, type) for each in self.augmentation() or ()):
+            raise TypeError(f"augment must be a function of the inputs, or a list of them, but it is {self.augment!r}.")
+
+    def augmentation(self) -> tuple[Callable[..., Any], ...] | None:
+        if self.augment is None:
+            return None
+        return tuple(self.augment) if isinstance(self.augment, Sequence) else (self.augment,)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,8 @@ _GRACE = 30  # seconds that a worker lives on after SIGTERM, if other processes 
 
 
 class Rows(Source):
+    cached: Any = None  # the data set whose rows these are, if they come from a cache. With one, a job stays the same
+
     def __init__(self, data: Any, context: Context, order: Order) -> None:
         super().__init__(data, context)
         self.order, self.length, self.batch_size = order, order.length, order.size
@@ -97,7 +99,11 @@ class Rows(Source):
         of_weights = (
             {} if self.weights is None else {"data.weights": fingerprint.of_arrays([self.weights], self.weights.nbytes)}
         )
-        return self.order.describe() | of_weights
+        data = self._checksum(budget) if self.cached is None else fingerprint.of_dataset(self.cached, budget)
+        return self.order.describe() | of_weights | {"data": data}
+
+    def _checksum(self, budget: int) -> str:
+        raise NotImplementedError
 
     def start(self, epoch: int) -> None:
         super().start(epoch)
@@ -184,8 +190,8 @@ class Arrays(Rows):
     def label_range(self) -> tuple[float, float] | None:
         return self.columns.label_range() if self.transform is None else None
 
-    def describe(self, budget: int) -> dict[str, Any]:
-        return super().describe(budget) | {"data": fingerprint.of_arrays(self.columns.host, budget)}
+    def _checksum(self, budget: int) -> str:
+        return fingerprint.of_arrays(self.columns.host, budget)
 
 
 class Loading(Dataset[Any]):
@@ -205,24 +211,8 @@ class Loading(Dataset[Any]):
             return self._load(index)
 
     def _load(self, index: list[Any]) -> Any:
-        many = getattr(self.dataset, "__getitems__", None)
-        try:
-            rows = many(index) if many else [self._row(key) for key in index]
-        except Exception as error:
-            for key in index if many else ():  # the row that fails by itself raises here, and is named
-                self._row(key)
-            if many:
-                error.add_note(f"This happened while loading rows {index} of the {type(self.dataset).__name__}.")
-            raise
-        batch = self.collate(rows)
+        batch = self.collate(load_rows(self.dataset, index))
         return batch if self.transform is None else self.transform(batch)
-
-    def _row(self, key: Any) -> Any:
-        try:
-            return self.dataset[key]
-        except Exception as error:
-            error.add_note(f"This happened while loading row {key!r} of the {type(self.dataset).__name__}.")
-            raise
 
     def start_worker(self, awaited: bool, worker: int) -> None:
         """`awaited`: other processes wait for this one, so it cannot leave in the middle of its steps."""
@@ -237,7 +227,28 @@ class Loading(Dataset[Any]):
             self.init(worker)
 
 
-def _as_is(batch: Any) -> Any:
+def load_rows(dataset: Any, index: list[Any]) -> list[Any]:
+    """An error names its row."""
+    many = getattr(dataset, "__getitems__", None)
+    try:
+        return many(index) if many else [_load_row(dataset, key) for key in index]
+    except Exception as error:
+        for key in index if many else ():  # the row that fails by itself raises here
+            _load_row(dataset, key)
+        if many:
+            error.add_note(f"This happened while loading rows {index} of the {type(dataset).__name__}.")
+        raise
+
+
+def _load_row(dataset: Any, key: Any) -> Any:
+    try:
+        return dataset[key]
+    except Exception as error:
+        error.add_note(f"This happened while loading row {key!r} of the {type(dataset).__name__}.")
+        raise
+
+
+def as_is(batch: Any) -> Any:
     return batch
 
 
@@ -277,7 +288,7 @@ class Records(Rows):
                 self.loading,
                 batch_size=None,
                 sampler=self,
-                collate_fn=_as_is,
+                collate_fn=as_is,
                 worker_init_fn=partial(self.loading.start_worker, self.context.world.size > 1),
                 pin_memory=self.context.placement.device.type == "cuda",
                 **self.settings,
@@ -299,5 +310,5 @@ class Records(Rows):
     def close(self) -> None:
         self.arriving = self.loader = None
 
-    def describe(self, budget: int) -> dict[str, Any]:
-        return super().describe(budget) | {"data": fingerprint.of_dataset(self.loading.dataset, budget)}
+    def _checksum(self, budget: int) -> str:
+        return fingerprint.of_dataset(self.loading.dataset, budget)

@@ -1,5 +1,7 @@
 """What the loop asks of data: this process's share of the next batches, from a position that can be saved."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ from canter.core.batches import MicroBatch
 from canter.data.columns import Placement
 from canter.distributed.world import World
 
+Bar = Callable[[int], AbstractContextManager[Callable[[int], None]]]  # given the rows, a function of those done
+
 
 @dataclass(frozen=True)
 class Context:
@@ -18,11 +22,13 @@ class Context:
     placement: Placement
     world: World
     seed: int
+    bar: Bar  # shows a cache as it fills
     training: bool = False
     shuffle: bool = False
     no_lone_row: bool = False  # BatchNorm cannot train on one row, so a lone last row joins the batch before it
     predicting: bool = False  # every row must come, in a known order, and draws come from the user's own streams
     in_sequence: bool = False  # state is carried from each batch to the next, so no process may miss one
+    classes: tuple[str, ...] = ()  # those of training, by which other data is to be numbered
 
     def seed_for(self, use: seeds.Use, *place: int) -> int:
         return seeds.derive(self.seed, use, self.training, *place)
@@ -40,6 +46,7 @@ class Source:
     may_draw = True  # whether reading it runs code of the user's
     may_change_as_read = False  # what `describe` sees of it
     weights: Tensor | None = None  # of its rows
+    augment: Any = None  # for the step to apply to the inputs of its batches
 
     def __init__(self, data: Any, context: Context) -> None:
         self.data, self.context = data, context

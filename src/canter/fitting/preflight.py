@@ -39,8 +39,9 @@ def tell_losses(parts: Parts, source: Source, splits: dict[str, Source]) -> None
     ranges = [
         LabelRange(*each, f"The {what} run from {each[0]} to {each[1]}. ") for what, each in found.items() if each
     ]
+    has_weights = any(each.weights is not None for each in (source, *splits.values()))
     for phase in parts.phases:
-        phase.loss_fn.expect(tuple(ranges), any(each.weights is not None for each in (source, *splits.values())))
+        phase.loss_fn.expect(tuple(ranges), has_weights, source.augment)
 
 
 def check_carries(parts: Parts, source: Source, splits: dict[str, Source]) -> None:

@@ -1,6 +1,6 @@
 """Runs preprocessing, model and loss on a batch, whichever form the loss has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from canter.losses.criterion import ClassFacts
 from canter.losses.objective import Loss, Objective, has_carry
 from canter.losses.results import LossOutput
 from canter.losses.torch_losses import IGNORED, LabelRange
+
+Functions = tuple[Callable[..., Any], ...]
 
 
 class LossFn:
@@ -31,6 +33,7 @@ class LossFn:
         self.model, self.loss, self.preprocess = model, loss, preprocess
         self.criterion = criterion.unwrapped(loss)
         self.ranges: tuple[LabelRange, ...] = ()  # of the labels that the latest fit was given
+        self.augment: Functions | None = None  # of that fit's training data
         self.by_row = False  # that fit's rows had weights, so the loss may be one value for each row
         self.has_loss_in_eval_mode = True  # until it is seen to have none
         self.has_criterion = loss is not None and not isinstance(loss, Objective)
@@ -46,7 +49,7 @@ class LossFn:
 
     def __call__(self, micro_batch: MicroBatch, training: bool) -> LossOutput:
         if self.loss is None:
-            batch_loss = self._own_loss(micro_batch, self._prepared(micro_batch.batch))
+            batch_loss = self._own_loss(micro_batch, self._prepared(micro_batch.batch, training))
         elif isinstance(self.loss, Objective):
             batch_loss = self._objective(self.loss, micro_batch, training)
         else:
@@ -61,18 +64,19 @@ class LossFn:
         batch_loss.weights = micro_batch.weights
         return batch_loss
 
-    def expect(self, ranges: tuple[LabelRange, ...], weights: bool) -> None:
+    def expect(self, ranges: tuple[LabelRange, ...], weights: bool, augment: Functions | None) -> None:
         """What a fit knows of its data."""
-        self.ranges, self.by_row = ranges, weights
+        self.ranges, self.by_row, self.augment = ranges, weights, augment
 
     @property
     def needs_eager_call(self) -> bool:
         """Whether only an eager call can show how the model's loss is to be read."""
         return self.hugging_face and self.loss is None and not (self.called and len(self.shifts) < 2)
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any, training: bool = False) -> Any:
         """The model's output for inputs alone."""
-        inputs = self._preprocessed(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,))
+        inputs = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
+        inputs = self.prepared_inputs(inputs, self.augment if training else None)
         if self.first_layer is not None and isinstance(inputs[0], Tensor) and not inputs[0].is_floating_point():
             inputs = (inputs[0].to(self.first_layer.weight.dtype), *inputs[1:])
         if self.dtype in (torch.float16, torch.bfloat16):
@@ -121,21 +125,23 @@ class LossFn:
             return call_user(self.model, *inputs)
         return call_user(self.model, **inputs) if isinstance(inputs, Mapping) else call_user(self.model, inputs)
 
-    def _preprocessed(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.preprocess is None:
-            return inputs
-        with torch.set_grad_enabled(any(tensor.requires_grad for tensor in nested.tensors(inputs))):
-            result = call_user(self.preprocess, *inputs)
-        return result if isinstance(result, tuple) else (result,)
+    def prepared_inputs(self, inputs: tuple[Any, ...], augment: Functions | None) -> tuple[Any, ...]:
+        """Augmented, and then preprocessed. Neither is ever trained."""
+        for function in (*(augment or ()), *(() if self.preprocess is None else (self.preprocess,))):
+            with torch.set_grad_enabled(any(tensor.requires_grad for tensor in nested.tensors(inputs))):
+                result = call_user(function, *inputs)
+            inputs = result if isinstance(result, tuple) else (result,)
+        return inputs
 
-    def _prepared(self, batch: Any) -> Any:
-        """A whole batch, with its inputs preprocessed."""
-        if self.preprocess is None:
+    def _prepared(self, batch: Any, training: bool) -> Any:
+        """A whole batch, with its inputs prepared."""
+        augment = self.augment if training else None
+        if self.preprocess is None and augment is None:
             return batch
         if not isinstance(batch, (tuple, list)):
-            return self._preprocessed((batch,))[0]
+            return self.prepared_inputs((batch,), augment)[0]
         inputs = max(1, len(batch) - 1)
-        return (*self._preprocessed(tuple(batch[:inputs])), *batch[inputs:])
+        return (*self.prepared_inputs(tuple(batch[:inputs]), augment), *batch[inputs:])
 
     def _criterion(self, micro_batch: MicroBatch, training: bool) -> LossOutput:
         batch = micro_batch.batch
@@ -144,7 +150,7 @@ class LossFn:
                 f"With a criterion, a batch is a tuple (inputs..., target), but this one is a {type(batch).__name__} "
                 "with no target at its end. Call fit((x, y)), or give loss=canter.Objective(fn) to read it yourself."
             )
-        output = self.forward(batches.inputs_of(batch))
+        output = self.forward(batches.inputs_of(batch), training)
         if self.gives_logits and hasattr(output, "logits"):
             output = output.logits
         target = batches.target_of(batch)
@@ -178,7 +184,7 @@ class LossFn:
     def _objective(self, objective: Objective, micro_batch: MicroBatch, training: bool) -> LossOutput:
         fn = objective.fn if training or objective.eval is None else objective.eval
         carried = (micro_batch.carry,) if self.carries else ()
-        result = call_user(fn, self.model, self._prepared(micro_batch.batch), *carried)
+        result = call_user(fn, self.model, self._prepared(micro_batch.batch, training), *carried)
         batch_loss = results.of_objective(result, micro_batch, self.by_row)
         if self.carries != (batch_loss.carry is not None):
             raise ValueError(

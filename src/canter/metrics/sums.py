@@ -52,7 +52,10 @@ def as_double(scalar: Tensor) -> Tensor:
 class MetricSums:
     """The figures of one pass over data, or of the steps since the last record."""
 
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device, optional: bool = False) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], device: torch.device, classes: list[str] | None = None, optional: bool = False
+    ) -> None:
+        self.classes = [] if classes is None else classes  # their names, once the data has given them
         self.device, self.optional = device, optional  # optional: a loss may give no outputs for the metrics
         self.sums: dict[str, Tensor] = {}
         self.views: dict[str, Any] = {}  # the same memory, for adding plain numbers without a call into torch
@@ -158,8 +161,11 @@ class MetricSums:
                         f"The metric {name!r} takes its scores for logits, but all of them lie between 0 and 1. "
                         + labels.THRESHOLD_ADVICE
                     )
-                figure = self.metrics[name if name in self.metrics else name.split("/", 1)[1]].compute(value)
+                own = self.metrics[name if name in self.metrics else name.split("/", 1)[1]]
+                figure = own.compute(value)
                 if isinstance(figure, Confusion):
+                    if getattr(own, "names", None) is None and len(self.classes) == len(figure.names):
+                        figure = Confusion(figure.counts, list(self.classes))
                     figures.tables[name] = figure
                     figures.update({name: figure.accuracy} | {f"{name}/{k}": v for k, v in figure.averages.items()})
                 else:

@@ -48,6 +48,7 @@ class Describer:
         """Every process calls this. Only a run that `is_saved` needs the fuller checksum."""
         training = self._of("train", source, job.SAMPLE_BYTES)
         training["data.sample"] = [training["data"], training.get("data.loaded")]
+        training |= {} if source.augment is None else {"augment": job.label(source.augment)}
         if is_saved:
             training |= self._of("train", source, job.CHECKED_BYTES)
         validation: Settings = {} if splits else {"validation data": None}

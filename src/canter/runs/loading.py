@@ -91,7 +91,7 @@ def _saved_best(script: Script) -> tuple[dict[str, Any] | None, dict[str, Any]]:
 
 def _learn_of_data(script: Script, saved: dict[str, Any]) -> None:
     script.job.learn_headings(saved["job"])
-    script.state.earlier_form = saved["batch form"]
+    script.state.earlier_form, script.state.classes[:] = saved["batch form"], saved["classes"]
 
 
 def refuse_gone_weights(script: Script) -> None:

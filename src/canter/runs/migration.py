@@ -15,7 +15,7 @@ def to_present_format(tree: Tree, version: int) -> Tree:
 def _from_format_3(tree: Tree) -> Tree:
     """Format 3 had no stages, splits or carries, and noted by its step where the best began to be judged."""
     tree["stage"] = {"settings": {}, "first step": 0}
-    tree["batch form"], tree["progress"]["opening"] = [], False
+    tree["batch form"], tree["classes"], tree["progress"]["opening"] = [], [], False
     tree["best"]["since"] = sum(record["step"] <= tree["best"]["since"] for record in tree["history"])
     for name, part in tree.items():
         if name.startswith("schedule:") and "bases" in part:

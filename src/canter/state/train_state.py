@@ -54,7 +54,7 @@ class TrainState:
         self.optimizers, self.optimizer_modes = optimizers, OptimizerModes(optimizers.values())
         self.carries: dict[str, Carry] = {phase.name: phase.carry for phase in phases if phase.carry.is_used}
         self.other_modules = other_modules  # a preprocess or a criterion that is a module
-        self.sums = sums
+        self.sums, self.classes = sums, sums.classes  # the names of the classes, if the training data has them
         # By split. A torchmetrics wrapper may remember earlier validations.
         self.val_sums: defaultdict[str, MetricSums] = defaultdict(new_val_sums)
         self.progress, self.history, self.best, self.plan = Progress(), History(), Best(), Plan()
@@ -170,7 +170,12 @@ class TrainState:
             name: [torch.from_numpy(np.array(table.counts)), table.names] for name, table in self.history.tables.items()
         }
         saved = {name: part.state_dict() for name, part in self.parts.items()} | self.stage.parked
-        saved |= {"batch form": self.batch_form, "history": self.history.records, "tables": tables}
+        saved |= {
+            "batch form": self.batch_form,
+            "classes": self.classes,
+            "history": self.history.records,
+            "tables": tables,
+        }
         return saved | {"processes": self.world.gather(own)}
 
     def _refuse_non_finite(self) -> None:
@@ -193,6 +198,7 @@ class TrainState:
         processes = saved["processes"]
         own = processes[self.world.rank] if len(processes) == self.world.size else self._regrouped(processes)
         self.source, self.loaded_position, self.earlier_form = None, own["data"], saved["batch form"]
+        self.classes[:] = self.classes or saved["classes"]
         self.sums.load_state_dict(own["tally"])
         self.val_sums.clear()
         for split, tally in own.get("validation tallies", {}).items():

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ from canter.arguments import FitArguments
 from canter.core.errors import RunError, check_counts
 from canter.core.progress import Progress
 from canter.core.tensors import is_set
-from canter.data import is_rows
-from canter.data.options import Batches
+from canter.data import cached, classes, is_rows, needs_cache
+from canter.data.options import Batches, Splits
+from canter.display import counting
 from canter.history.records import History
 from canter.history.wording import duration
 from canter.runs import files, job
@@ -63,6 +65,7 @@ def sweep(
     """
     settings, seeds, shows = grids.expand(grid), grids.seeds_of(seeds), fit.pop("progress", None)
     _check(build, data, val, folds, workers, fit, settings)
+    _fill_caches(data, val, shows is not False)
     pairs, rows = None, 0
     if folds is not None:
         data = data if isinstance(data, Batches) else Batches(data, 1)  # each run sets the size
@@ -106,6 +109,14 @@ def _check(
             inspect.signature(build).bind(**_task(build, 0, each, 0).for_build)
         except TypeError as error:
             raise TypeError(f"build cannot be called with the settings {each}: {error}.") from None
+
+
+def _fill_caches(data: Any, val: Any, shows: bool) -> None:
+    """Once, here. The workers then share them."""
+    for each in (data, *(val.sets.values() if isinstance(val, Splits) else [val])):
+        if isinstance(each, Batches) and needs_cache(each):
+            rows = classes.numbered_as(each.rows, classes.of(data))
+            cached(each, rows, partial(counting.caching, shows=shows), processes=1)
 
 
 def _parameters(function: Any) -> Any:

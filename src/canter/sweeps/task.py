@@ -161,6 +161,8 @@ def run(recipe: Recipe, task: Task) -> tuple[Task, Outcome | None]:
             raise
         lifeline.stopping.set()
         return task, None
+    finally:
+        print(end="", flush=True)  # a worker is ended without notice once its runs are done
 
 
 def _finished(trainer: Trainer, history: History, task: Task, keeps_model: bool) -> Outcome:
@@ -172,7 +174,7 @@ def _finished(trainer: Trainer, history: History, task: Task, keeps_model: bool)
     outcome = Outcome(entry, zlib.compress(json.dumps(history.records).encode()), has_best=best.name is not None)
     if keeps_model:
         weights = state.copy_model() if best.weights is None else (best.weights, best.rest)
-        outcome.model = pickle.dumps((weights, state.batch_form, trainer._parts.script.job.headings))
+        outcome.model = pickle.dumps((weights, state.batch_form, state.classes, trainer._parts.script.job.headings))
     return outcome
 
 
@@ -193,8 +195,9 @@ def restored(recipe: Recipe, task: Task, outcome: Outcome) -> Trainer:
     """A trainer with a finished run's best weights, or its last if it had no validation."""
     trainer = build(recipe, task)
     if outcome.model is not None:
-        weights, trainer._parts.state.earlier_form, trainer._parts.script.job.headings = pickle.loads(outcome.model)
-        trainer._parts.state.load_model(*weights)
+        state, job = trainer._parts.state, trainer._parts.script.job
+        weights, state.earlier_form, state.classes[:], job.headings = pickle.loads(outcome.model)
+        state.load_model(*weights)
     elif (where := place(recipe, task)) is not None and not outcome.has_best:
         trainer.load(where.path)
     else:

@@ -74,10 +74,9 @@ def _until_one_dies(
         sharing = {"max_nbytes": parcel.LARGE, "mmap_mode": "c"}
         starting = {"initializer": lifeline.start_worker, "initargs": (os.getpid(), stop_line)}
         order = {"return_as": "generator_unordered", "batch_size": 1, "pre_dispatch": "n_jobs"}
-        try:
-            yield from joblib.Parallel(processes, **order, **sharing, **starting)(_calls(recipe, hand_out()))
-        finally:
-            get_reusable_executor(reuse=True).shutdown(kill_workers=True)  # joblib would keep them for five minutes
+        yield from joblib.Parallel(processes, **order, **sharing, **starting)(_calls(recipe, hand_out()))
+    # After an error joblib ends its workers so too. Otherwise it would keep them for five minutes.
+    get_reusable_executor(reuse=True).terminate(kill_workers=True)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`Batches(cache=)`: each row of a `Dataset` is loaded once."""

@@ -5,12 +5,15 @@ VENV ?= .venv
 ZOO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu soak zoo
+.PHONY: demo test test-all lint bench gpu soak zoo
 
 demo: $(VENV)/.base
 	$(BIN)/canter demo
 
 test: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-all: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
@@ -21,9 +24,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
 
-gpu: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m bench steady start --device cuda $(ARGS)
+# It installs nothing, so that it runs beside whichever torch a machine with a GPU has.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m gpu $(ARGS)
 
 soak: $(VENV)/.base
 	$(BIN)/python scripts/soak.py --kills 200
@@ -38,11 +41,16 @@ $(VENV)-zoo/.ready: pyproject.toml
 	$(VENV)-zoo/bin/pip install -q $(ZOO_TORCH) -e ".[zoo]"
 	touch $@
 
-$(VENV)/.base: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q "$(TORCH)" -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/pip install -q "$(TORCH)" -e ".[$*]"
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q $(PIP_OPTIONS) "$(TORCH)" -e ".[$*]"
 	touch $@
+
+# Most of these packages' files are never imported, and compiling them all takes longer than installing them.
+$(VENV)/.dev: PIP_OPTIONS = --no-compile
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""A small conv net on all of Fashion-MNIST, through the compiled step."""
+"""A small conv net on all of Fashion-MNIST. The plan says which tier it trains in, and why."""
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,6 @@ trainer = canter.Trainer(
     torch.optim.AdamW(model.parameters(), 3e-3),
     schedule=canter.schedules.OneCycle(),
     metrics={"accuracy": canter.metrics.Accuracy()},
-    compile=True,
 )
 trainer.fit(fashion_mnist("train"), batch_size=100, **length(epochs=6))
 print(trainer.plan.reason)

@@ -31,6 +31,7 @@ trainer = canter.Trainer(
     accumulate=4,
     clip=1.0,
 )
-before = trainer.evaluate(batches(rows[-40:]))["perplexity"]
-history = trainer.fit(batches(rows[:-40]), batches(rows[-40:]), **length(epochs=1))
-print(f"Held-out perplexity: {before:.1f} before, {history['val/perplexity'][-1]:.1f} after")
+totals = length(epochs=1)
+held_out = rows[-40:] if "epochs" in totals else rows[-4:]  # a brief trial has a brief validation
+history = trainer.fit(batches(rows[:-40]), batches(held_out), validate_first=True, **totals)
+print(f"Held-out perplexity: {history['val/perplexity'][0]:.1f} before, {history['val/perplexity'][-1]:.1f} after")

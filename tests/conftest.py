@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle threads spin
@@ -13,15 +14,34 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="train on the stand-in for a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        import stand_in
+
+        stand_in.install()
+        torch.testing.assert_close = functools.partial(torch.testing.assert_close, check_device=False)
+
+
+def pytest_collection_modifyitems(config, items):
+    """On the stand-in, tests run in the tier that a GPU has by default. Those of `devices/` choose their own."""
+
+    def is_for_a_device(item):
+        compile = getattr(item, "callspec", None) and item.callspec.params.get("compile")
+        return item.path.parent.name == "devices" or not (compile or {"inductor", "cpu_only"} & set(item.keywords))
+
+    if config.getoption("--stand-in"):
+        items[:] = filter(is_for_a_device, items)
+
+
 @pytest.fixture(autouse=True)
 def _surroundings(request, monkeypatch):
-    """Graphs run as they were traced, and on the CPU, unless the test is marked otherwise."""
+    """No real GPU is used, and graphs run as they were traced unless the test is marked otherwise."""
     torch.manual_seed(0)
     shared.forget()
-    if request.node.get_closest_marker("gpu"):
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        return
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if not request.node.get_closest_marker("inductor"):

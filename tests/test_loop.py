@@ -51,7 +51,9 @@ def test_stop_ends_the_fit_with_a_record_and_the_trainer_goes_on(compile):
     assert_same(fitted, straight)
 
 
-@pytest.mark.parametrize("compile", [False, True, pytest.param(True, marks=pytest.mark.inductor, id="native")])
+@pytest.mark.parametrize(
+    "compile", [False, True, pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.slow], id="native")]
+)
 def test_watching_changes_no_bit(compile):
     def look(t, event):
         torch.rand(2), np.random.rand(), t.evaluate(DATA)

@@ -62,7 +62,7 @@ def test_a_convolution_gives_its_usual_layout(work, compile):
     against_plain(After(work), IMAGES, 16, compile=compile)
 
 
-@pytest.mark.parametrize("compile", ["auto", pytest.param(True, marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("compile", ["auto", pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.slow])])
 @pytest.mark.parametrize(("mean", "deviation"), [(280, 10), (100, 1)])
 def test_batch_norm_far_from_zero_is_as_precise_as_in_the_plain_loop(mean, deviation, compile):
     x, y, got = IMAGES[0] * deviation + mean, IMAGES[1], []
@@ -78,6 +78,7 @@ def test_batch_norm_far_from_zero_is_as_precise_as_in_the_plain_loop(mean, devia
     assert max((each - exact).norm() for each in got) <= 3 * (plain - exact).norm()
 
 
+@pytest.mark.cpu_only
 def test_a_forward_that_the_user_compiled_stays_compiled():
     runs, model = [], mlp()
     counting = lambda graph, _: lambda *args: runs.append(1) or graph(*args)  # noqa: E731
@@ -89,6 +90,7 @@ def test_a_forward_that_the_user_compiled_stays_compiled():
 
 @pytest.mark.parametrize("options", [{"clip": 0.1}, {"accumulate": 2}])
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.cpu_only
 def test_complex_and_real_parameters_together(order, options):
     class Mixed(nn.Sequential):
         def forward(self, x):

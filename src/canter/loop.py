@@ -209,7 +209,8 @@ def step_request(fit: Fit, hook_is_due: bool) -> StepRequest:
         if due := fit.hooks.due("on_grads", next_step):
             on_grads = partial(call_on_grads, fit, due)
     stopwatch = Stopwatch(fit.progress, fit.config.device) if fit.profile else None
-    return StepRequest(fit.state.scaler.scale, needs, on_grads, stopwatch, fit.source.spare)
+    meanwhile = None if fit.config.device.type == "cpu" or fit.profile else fit.source.send_ahead
+    return StepRequest(fit.state.scaler.scale, needs, on_grads, stopwatch, fit.source.spare, meanwhile=meanwhile)
 
 
 def take_micro_batches(fit: Fit) -> list[Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from canter import data
+from canter.core import devices
 from canter.core.signals import StopRequest
 from canter.core.tensors import buffers_kept
 from canter.data import classes
@@ -32,6 +33,7 @@ from canter.metrics.whole import Whole
 from canter.optim import scheduling
 from canter.optim.joint import AnyOptimizer, members
 from canter.optim.scaler import LossScaler
+from canter.optim.state import move_state
 from canter.passes import evaluate
 from canter.runs import job, loading
 from canter.runs.calls import Describer
@@ -70,7 +72,7 @@ class Parts:
         self.other_modules = _other_modules(phases, preprocess)
         _move([model, *self.other_modules.values()], config.device)
         for phase in self.phases:
-            _move_state(phase.optimizer)
+            move_state(phase.optimizer)
 
         # With several phases, or a separate loss for validation, some loss may give the metrics no outputs.
         evaluated_apart = any(
@@ -103,7 +105,7 @@ class Parts:
 
     def begin_stage(self, optimizer: AnyOptimizer | None, schedule: Any) -> Callable[[], None]:
         """Returns a function that takes it back."""
-        _move_state(optimizer)
+        move_state(optimizer)
         return self.script.staging.begin(optimizer, schedule, is_retry=self.script.last_fit_raised)
 
     def open_for_fit(
@@ -207,7 +209,7 @@ class Parts:
         model = self.state.model
         with ExitStack() as stack:
             stack.enter_context(modes.lock(model))
-            stack.enter_context(self.on_device())
+            stack.enter_context(devices.as_current(self.world.device))
             stack.enter_context(self.state.optimizer_modes.evaluating())
             for module in self.other_modules.values():
                 stack.enter_context(modes.evaluating(module))
@@ -228,9 +230,6 @@ class Parts:
                 optimizers = [each for optimizer in self.state.optimizers.values() for each in members(optimizer)]
                 sharding.shard(self.state.model, optimizers, self.world)
         self.joined = True
-
-    def on_device(self) -> Any:
-        return torch.cuda.device(self.world.device) if self.world.device.type == "cuda" else nullcontext()
 
 
 def _bind(name: str, phases: dict[str, Phase], model: nn.Module, preprocess: Any, device: torch.device) -> BoundPhase:
@@ -253,10 +252,3 @@ def _move(modules: list[nn.Module], device: torch.device) -> None:
     for module in modules:
         if any(tensor.device != device for tensor in [*module.parameters(), *module.buffers()]):
             module.to(device)
-
-
-def _move_state(optimizer: AnyOptimizer | None) -> None:
-    """Modules move in place, so an optimizer keeps its parameters, but its state must follow."""
-    for each in members(optimizer):
-        for p, entries in each.state.items():
-            entries.update({k: v.to(p.device) for k, v in entries.items() if isinstance(v, Tensor) and v.dim()})

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from canter.core import devices
 from canter.core.batches import MicroBatch
 from canter.core.stopwatch import Stopwatch
 from canter.distributed.world import World
 from canter.hooks import needs
 from canter.losses.results import LossOutput
-from canter.metrics.sums import Sums, add_sums, as_double, count_of, only_if, total_of
+from canter.metrics.sums import Sums, add_sums, as_wide, count_of, only_if, total_of
 from canter.optim import gradients
 
 
@@ -74,6 +75,7 @@ def train_step(
 
     # 5. Clip, check that all is finite, and update.
     verdict = update(optimizer, config, request, totals)
+    totals = verdict.totals or totals
 
     # 6. Only a step that was applied counts towards the reported loss and metrics.
     if verdict.norm is not None:
@@ -129,12 +131,17 @@ def clip_and_update(
 ) -> "Verdict":
     """The weights change only if the loss and every gradient are finite."""
     size = config.number(clip(optimizer, config))
-    is_finite = abs(totals.total + size) < math.inf
-    is_empty = totals.count == 0  # such a step has nothing to apply, but counts as a step like any other
+    if request.meanwhile is not None:
+        request.meanwhile()
+    total, count, size = config.read(totals.total, totals.count, size)  # the one place where a step waits for a GPU
+    totals = Totals(total, count, totals.rows, totals.loss_is_sum)
+
+    is_finite = abs(total + size) < math.inf
+    is_empty = count == 0  # such a step has nothing to apply, but counts as a step like any other
     succeeded = optimizer.unless_failed_before(is_finite | is_empty)
-    applied = succeeded & (totals.count > 0)
+    applied = succeeded & (count > 0)
     optimizer.step(applied, request, totals)
-    return Verdict(applied, succeeded, norm=None if config.clip is None else size)
+    return Verdict(applied, succeeded, None if config.clip is None else size, totals)
 
 
 def clip(optimizer: "OptimizerOps", config: "StepConfig") -> Any:
@@ -201,7 +208,8 @@ class StepConfig:
     sharded: bool
     fast_kernels: bool  # whether eager steps may use kernels that differ from torch's usual ones in rounding
     skips_nonfinite: bool = False  # otherwise such a step is an error
-    waits: bool = True  # whether Python learns how each step went before the next starts: always, on a CPU
+    waits: bool = True  # whether Python learns how each step went before its update. A named tier on a GPU does not
+    exact: bool = False  # on a GPU, the run is to resume to the same bits
 
     @property
     def device(self) -> torch.device:
@@ -222,7 +230,11 @@ class StepConfig:
         """A scalar as a Python number. It stays a tensor in a graph, and where reading it would wait for a GPU."""
         if not isinstance(scalar, Tensor):
             return scalar
-        return scalar.item() if self.waits else as_double(scalar)
+        return scalar.item() if self.waits and scalar.is_cpu else as_wide(scalar)
+
+    def read(self, *numbers: Any) -> Sequence[Any]:
+        """Those that `number` has left on a GPU, if the step is to wait for it."""
+        return devices.read(numbers) if self.waits and self.world.device.type != "cpu" else numbers
 
 
 class StepRequest(NamedTuple):
@@ -234,6 +246,7 @@ class StepRequest(NamedTuple):
     stopwatch: Stopwatch | None = None  # with `fit(profile=True)`
     spare_batch: Callable[[], MicroBatch] | None = None  # for `sit_out`
     recompute: Callable[[], "Totals"] | None = None  # the gradients anew, for the closure of L-BFGS and the like
+    meanwhile: Callable[[], None] | None = None  # while a GPU works on backward, the next batch is sent to it
 
     def lap(self, part: str | None) -> None:
         if self.stopwatch is not None:
@@ -273,6 +286,7 @@ class Verdict(NamedTuple):
     applied: Any  # the weights were updated
     succeeded: Any  # nothing was NaN or infinite
     norm: Any = None  # of the gradients before clipping, if they were clipped
+    totals: Totals | None = None  # as they were read from a GPU
 
 
 class StepOutput(NamedTuple):

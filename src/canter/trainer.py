@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from canter import arguments as checks
 from canter.arguments import FitArguments
-from canter.core import seeds
+from canter.core import devices, seeds
 from canter.core.errors import check_counts
 from canter.data.source import Source
 from canter.distributed import world as worlds
@@ -50,7 +50,7 @@ class Trainer:
     clip        The greatest joint norm of the gradients.
     run_dir     A folder, or a `canter.Run`, to save to and resume from.
     seed        With the place in the run, it fixes the order of the data and every random draw.
-    device      "auto", "cpu" or "cuda".
+    device      "auto" is the one that the model is on, or else a GPU if there is one. Or name it, as "cpu" or "mps".
     precision   "fp32", "bf16" or "fp16".
     compile     "auto" picks the tier that ends the job soonest. False, "traced" and True name one: eager, a graph of
                 torch's own kernels, or native code.
@@ -81,7 +81,7 @@ class Trainer:
         checks.check_settings(accumulate, clip, seed, precision, compile, preprocess)
         metrics, model, self._has_phases = checks.metrics(metrics), checks.bare(model), isinstance(loss, Mapping)
         phases, all_hooks = checks.phases(model, loss, optimizer, schedule), Hooks(hooks, self)
-        world = worlds.join(worlds.pick_device(device))
+        world = worlds.join(devices.pick(device, (*model.parameters(), *model.buffers())))
         config = StepConfig(
             world=world,
             autocast_dtype=checks.PRECISIONS[precision],

@@ -272,6 +272,7 @@ def test_nan_in_the_data_is_pointed_out():
 
 
 @pytest.mark.parametrize("size", [1, 7, 16])
+@pytest.mark.cpu_only
 def test_predict_joins_a_recurrent_state_and_ignores_a_shuffle(size):
     model, x = nn.GRU(4, 3, 2, batch_first=True), torch.randn(22, 5, 4)
     torch.testing.assert_close(canter.Trainer(model).predict(DataLoader(x, size, shuffle=True)), model(x))

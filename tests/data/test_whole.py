@@ -34,6 +34,7 @@ def test_a_form_gives_the_result_of_clean_tensors(form, compile, tmp_path):
     assert_same(clean, other)
 
 
+@pytest.mark.cpu_only
 def test_a_sparse_tensor_stays_sparse(tmp_path):
     clean, other = trainer(), trainer(run_dir=tmp_path)
     clean.fit((X, Y), epochs=2, batch_size=4), other.fit((X.to_sparse(), Y), epochs=2, batch_size=4)

@@ -70,6 +70,7 @@ def test_resuming_gives_the_same_bits(tmp_path):
         load_model(mlp(nn.Dropout(), nn.BatchNorm1d(8)).double(), tmp_path / name / "best.safetensors")
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_resume(tmp_path):
     resumed, calm, restarts = launch(2, tmp_path, "restart", restarts=1)[0][0]["restart"]
     torch.testing.assert_close(resumed, calm, rtol=0, atol=0)

@@ -84,7 +84,7 @@ def test_each_row_draws_for_itself_and_keeps_its_type(augmentation):
         augmentation(images[0])
 
 
-@pytest.mark.parametrize("compile", ["traced", pytest.param(True, marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("compile", ["traced", pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.slow])])
 def test_they_all_run_inside_one_checked_graph(compile):
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 10 * 14, 2))
     fitted = trainer(model, preprocess=lambda x: x / 255, compile=compile)

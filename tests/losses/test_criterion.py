@@ -49,6 +49,7 @@ def ordinal(output, y):
 
 
 @pytest.mark.parametrize("loss", [padded, one_hot, ordinal])
+@pytest.mark.cpu_only
 def test_a_broadcast_that_is_meant_holds_when_the_sizes_are_equal(loss, compile):
     against_plain(nn.Linear(4, 10), (torch.randn(20, 4), torch.randint(1, 10, (20,))), 10, loss=loss, compile=compile)
 
@@ -73,6 +74,7 @@ CRITERIA = [
 
 
 @pytest.mark.parametrize(("compile", "examples"), [(False, 150), (True, 20)])
+@pytest.mark.cpu_only
 def test_any_criterion_at_any_sizes_gives_the_plain_update(compile, examples):
     @settings(max_examples=examples)
     @given(st.lists(st.sampled_from(CRITERIA), min_size=1, max_size=2), *[st.integers(2, 4)] * 3, st.integers(0, 3))
@@ -154,6 +156,7 @@ SOFT, PARTLY = SCORES.flip(0).softmax(1) * (1 + LABELS[:, None]), torch.where(to
         (lambda o, t: F.ctc_loss(o.log_softmax(1)[None], t[:, None], [1] * len(t), [1] * len(t)), LABELS % 2 + 1),
     ],
 )
+@pytest.mark.cpu_only
 def test_one_torch_loss_gives_the_whole_sets_value(loss, target):
     assert figure(loss, SCORES, target, 5) == pytest.approx(float(loss(SCORES, target)), rel=1e-5)
 
@@ -174,6 +177,7 @@ def halved_in_place(output, target):
         (lambda o, t: F.mse_loss(o, t, weight=t).sqrt(), SOFT),
     ],
 )
+@pytest.mark.cpu_only
 def test_any_other_result_is_averaged_by_rows(loss, target, compile):
     expected, model = by_rows(loss, SCORES, target, 5), Scale()
     fitted = trainer(model, loss, sgd(model, 0), compile=compile)

@@ -43,6 +43,7 @@ WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
         lambda o, t: F.nll_loss(o.log_softmax(1), t, ignore_index=2),
     ],
 )
+@pytest.mark.cpu_only
 def test_weighted_and_ignoring_criteria_give_one_figure_and_one_gradient(loss, compile):
     (x, y), model = classes(12), mlp()
     for size in (1, 5):
@@ -136,6 +137,7 @@ def test_a_criterion_of_ones_own_is_a_mean_unless_declared_a_sum(loss, sums, com
     )
 
 
+@pytest.mark.cpu_only
 def test_two_terms_over_the_same_labels_share_their_count():
     def loss(o, t):
         return F.cross_entropy(o, t, WEIGHTS, ignore_index=0) + F.cross_entropy(o * 2, t, WEIGHTS, ignore_index=0)

@@ -45,6 +45,7 @@ def test_a_new_head_on_a_model_in_eval_mode_predicts_in_eval_mode():
     torch.testing.assert_close(canter.Trainer(model).predict(X), model.eval()(X))
 
 
+@pytest.mark.cpu_only
 def test_lazy_layers_follow_the_users_seed_and_resume(tmp_path, compile):
     def run(seed, folder=None, epochs=2):
         torch.manual_seed(seed)

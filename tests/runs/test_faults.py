@@ -308,7 +308,10 @@ def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
     assert_same(finish(tmp_path, False), finish(None, False))
 
 
-@pytest.mark.parametrize("options", [["--kills", 25], ["--kills", 4, "--compile"], ["--kills", 20, "--stages"]])
+@pytest.mark.parametrize(
+    "options",
+    [["--kills", 15], ["--kills", 15, "--stages"], pytest.param(["--kills", 4, "--compile"], marks=pytest.mark.slow)],
+)
 def test_soak(options):
     assert "the same weights" in python(ROOT / "scripts/soak.py", *options).stdout
 

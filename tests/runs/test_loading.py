@@ -107,6 +107,7 @@ def test_a_damaged_best_file_is_found_and_rebuilt(by, tmp_path):
 @pytest.mark.parametrize(
     "make", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.Tensor.cdouble, torch.Tensor.cfloat]
 )
+@pytest.mark.cpu_only
 def test_sparse_and_complex_buffers_are_saved(make, tmp_path):
     def build(values, **options):
         model = mlp()

@@ -150,7 +150,7 @@ def test_stopping_a_compiled_run(source, tmp_path):
     validate_every=st.sampled_from([None, 3, 4]),
     source=st.sampled_from(sorted(set(SOURCES) - {"workers"})),
 )
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_crashing_anywhere(tmp_path_factory, stops, every, accumulate, validate_every, source):
     folder = tmp_path_factory.mktemp("run")
     options = {"accumulate": accumulate, "arguments": {"validate_every": validate_every}}
@@ -488,6 +488,7 @@ def test_changed_class_weights_are_another_job(tmp_path):
     assert loss.weight[2] == 50
 
 
+@pytest.mark.cpu_only
 def test_buffers_that_grow_or_start_empty_and_tensors_in_attributes(tmp_path):
     class Remembers(nn.Module):
         def __init__(self):

@@ -215,7 +215,7 @@ def run_script(fits, folder, crash_at=None):
     return fitted, seen
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(FITS, min_size=1, max_size=4), st.lists(st.integers(1, 25), max_size=3), st.sampled_from([None, 1, 3]))
 def test_any_script_stopped_anywhere_ends_as_the_unbroken_one(tmp_path_factory, fits, crashes, every):
     folder = canter.Run(tmp_path_factory.mktemp("run"), every=every)

@@ -1,5 +1,6 @@
 """torch's process-wide settings for repeatable bits, while any fit needs them."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ def _set(debug: int, fill: bool, benchmark: bool) -> None:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
+    """An operation that has no deterministic kernel only warns."""
     settings: Any = torch.utils.deterministic
     with _lock:
         now = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory, torch.backends.cudnn.benchmark
@@ -32,3 +34,20 @@ def deterministic() -> Iterator[None]:
             _users.pop()
             if not _users:
                 _set(*before)
+
+
+@contextmanager
+def strictly() -> Iterator[None]:
+    """Such an operation raises. Only then do the fused kernels of attention take their deterministic way."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def operation_without_kernel(error: Exception) -> str | None:
+    """The one that `strictly` has refused, if that is what this error says."""
+    found = re.search(r"^(.*) does not have a deterministic implementation", str(error), re.MULTILINE)
+    return found[1] if found else None

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 
-def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nesting with `fn` applied to each leaf."""
-    if isinstance(tree, Tensor):
+def apply(fn: Callable[[Any], Any], tree: Any, whole: Any = Tensor) -> Any:
+    """The same nesting with `fn` applied to each leaf. `whole` are the types that are not to be looked into."""
+    if isinstance(tree, whole):
         return fn(tree)
     if isinstance(tree, (tuple, list)):
-        items = [apply(fn, item) for item in tree]
+        items = [apply(fn, item, whole) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
-        entries = {key: apply(fn, item) for key, item in tree.items()}
+        entries = {key: apply(fn, item, whole) for key, item in tree.items()}
         if isinstance(tree, UserDict):  # such as a tokenizer's result, whose entries are attributes too
             tree = copy.copy(tree)
             tree.data = entries
@@ -32,7 +32,7 @@ def apply(fn: Callable[[Any], Any], tree: Any) -> Any:
         return entries
     if _is_dataclass(tree):
         names = [field.name for field in dataclasses.fields(tree) if field.init]
-        return dataclasses.replace(tree, **{name: apply(fn, getattr(tree, name)) for name in names})
+        return dataclasses.replace(tree, **{name: apply(fn, getattr(tree, name), whole) for name in names})
     return fn(tree)
 
 

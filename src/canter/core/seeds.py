@@ -16,6 +16,7 @@ _MASK = 0xFFFFFFFF  # torch's CPU generator and NumPy's global one take 32 bits
 # The global streams are one for all threads. Whoever seeds them holds this until its draws are made.
 lock = threading.RLock()
 _borrowers: list[Any] = []  # what each of them found
+_running_on: list[torch.device] = []
 
 
 def _forget_other_threads() -> None:
@@ -63,8 +64,24 @@ class StepSeeds:
 
 def seed_torch(value: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(value)  # torch.manual_seed visits every backend and costs 200 times more
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type != "cpu" and device not in _running_on:
+        seed_device(value, device)
+
+
+def seed_device(value: int, device: torch.device) -> None:
+    if device.type != "cpu":
         torch.get_device_module(device).manual_seed(value)
+
+
+@contextmanager
+def running_on(value: int, device: torch.device) -> Iterator[None]:
+    """The device's stream is seeded now, and then runs on from step to step, as in a plain loop."""
+    seed_device(value, device)
+    _running_on.append(device)
+    try:
+        yield
+    finally:
+        _running_on.remove(device)
 
 
 def seed_all(value: int, device: torch.device | None = None) -> None:
@@ -106,3 +123,8 @@ def borrowed(device: torch.device) -> Iterator[None]:
                 torch.set_rng_state(found[2])
             if module is not None:
                 module.set_rng_state(found[3], device)
+
+
+def around_seeding(device: torch.device) -> Any:
+    """A context that puts back the streams that `seed_all` seeds."""
+    return borrowed(torch.device("cpu") if device in _running_on else device)

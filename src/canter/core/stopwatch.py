@@ -19,7 +19,7 @@ class Stopwatch:
         Stopwatch.running = self
 
     def _now(self) -> float:
-        torch.get_device_module(self.device).synchronize(self.device)
+        torch.get_device_module(self.device).synchronize()
         return time.perf_counter()
 
     def lap(self, part: str | None) -> None:

@@ -76,7 +76,8 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
         as_arrays = None if options.collate or callable(options.lengths) else rows.arrays()
         rows, options = (rows, options) if as_arrays is None else (as_arrays, replace(options, pad=None))
     in_arrays = holds_arrays(rows) or (type(rows) is TensorDataset and options.collate is None)
-    columns = Columns(rows, context.placement) if in_arrays else None
+    placement = context.placement if options.transform is None else context.placement.on_host()
+    columns = Columns(rows, placement) if in_arrays else None
     if columns is not None and (options.collate or options.pad is not None or callable(options.lengths)):
         raise ValueError("collate=, pad= and a lengths function are for a Dataset or a list of rows, not for arrays.")
     if columns is None and not (_is_dataset(rows) or isinstance(rows, list)):
@@ -93,7 +94,7 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
         source = Records(data, context, order, loading, {"num_workers": options.workers if rows is given else 0})
     source.cached, source.augment = None if rows is given else given, options.augmentation()
     if options.weights is not None and not context.predicting:
-        source.weights = weights.read(options.weights, rows, len(counted)).to(context.placement.device)
+        source.use_weights(weights.read(options.weights, rows, len(counted)))
     return source
 
 

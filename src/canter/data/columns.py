@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import TensorDataset
 
-from canter.core import nested
+from canter.core import batches, devices, nested
 
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can convert these, and little else
 _WIDENED = (torch.int8, torch.int16, torch.int32, *_UNSIGNED)
 _SEQUENCES = (np.ndarray, list, tuple, Tensor)
+_BLOCK = 1 << 21  # bytes
 _MOST_LABELS = 1 << 24  # beyond this, a target's range is not worked out ahead
 
 
@@ -36,13 +38,41 @@ class Placement:
                 raise ValueError("The data has a uint64 of 2**63 or more, which torch's int64 cannot hold.")
             if leaf.device == self.device:
                 return leaf if leaf.dtype == dtype else leaf.to(dtype)
-            if leaf.is_cpu and self.device.type == "cuda" and not leaf.is_sparse:
-                return leaf.pin_memory().to(self.device, non_blocking=True).to(dtype)  # the host runs ahead
-            return leaf.to(self.device, dtype)
+            return devices.send(leaf, self.device, dtype)
         if is_array(leaf):
             array = leaf.toarray() if _is_scipy(leaf) else np.asarray(unmasked(leaf, "A batch"))
             return self.put(as_tensor(array)) if array.dtype.kind in "biufc" else leaf
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+    def put_for_good(self, array: Any) -> Tensor:
+        """By blocks, so that the host holds no copy of it all. Whole numbers are widened as they are gathered."""
+        rows, whole = max(1, _BLOCK // max(1, _row_bytes(array))), None
+        for start in range(0, array.shape[0], rows):
+            block = array[start : start + rows]
+            block = block if isinstance(block, Tensor) else as_tensor(block)
+            block = self.on_host().put(block) if block.is_floating_point() or block.dtype in _UNSIGNED else block
+            whole = block.new_empty(array.shape, device=self.device) if whole is None else whole
+            whole[start : start + rows] = block
+        return torch.empty(array.shape, device=self.device) if whole is None else whole
+
+    def on_host(self) -> "Placement":
+        return Placement(devices.CPU, self.dtype)
+
+    def put_batch(self, batch: Any) -> Any:
+        """One that the user's code has made."""
+        if self.device.type == "cpu":
+            return nested.apply(self.put, batch)
+        target = batch.get("labels") if isinstance(batch, Mapping) else batches.target_of(batch)
+
+        def put(leaf: Any) -> Any:
+            if isinstance(leaf, PackedSequence):  # torch wants its batch sizes on the host
+                indices = (each if each is None else self.put(each) for each in leaf[2:])
+                return PackedSequence(self.put(leaf.data), leaf.batch_sizes, *indices)
+            if isinstance(leaf, Tensor) and leaf.dtype == torch.int32 and leaf is not target:  # as GPU kernels may need
+                return leaf if leaf.device == self.device else devices.send(leaf, self.device, leaf.dtype)
+            return self.put(leaf)
+
+        return nested.apply(put, batch, whole=(Tensor, PackedSequence))
 
 
 def is_array(value: Any) -> bool:
@@ -240,14 +270,11 @@ class Columns:
         return all(isinstance(a, Tensor) and a.device == self.placement.device and not a.is_sparse for a in self.arrays)
 
     def keep_on_device(self) -> None:
-        """Move the arrays to a GPU if they take under a quarter of its memory."""
+        """Move the arrays to a GPU that has room for them. Floats go in the model's type."""
         device = self.placement.device
-        if device.type == "cuda":
-            size = self.row_bytes * len(self)
-            if size < min(
-                torch.cuda.get_device_properties(device).total_memory / 4, torch.cuda.mem_get_info(device)[0] / 2
-            ):
-                self.arrays = [(a if isinstance(a, Tensor) else as_tensor(a[:])).to(device) for a in self.arrays]
+        if device.type != "cpu" and devices.has_room_for(self.row_bytes * len(self), device):
+            stays = [isinstance(a, Tensor) and (a.is_sparse or a.device == device) for a in self.arrays]
+            self.arrays = [a if stay else self.placement.put_for_good(a) for a, stay in zip(self.arrays, stays)]
 
     def gather(self, index: Tensor, arrays: list[Any] | None = None) -> Any:
         """The batch of these rows. The compiled step calls this too, with its own stand-ins for the arrays."""
@@ -272,7 +299,7 @@ def _row_bytes(array: Any) -> int:
 def _rows(array: Any, index: Tensor) -> Any:
     if isinstance(array, Tensor):
         return array.index_select(0, index if index.device == array.device else index.to(array.device))
-    return np.ascontiguousarray(array[index.numpy()])
+    return np.ascontiguousarray(array[index.cpu().numpy()])
 
 
 def check_indexes(indexes: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from canter.core import batches, nested, seeds
+from canter.core import batches, devices, nested, seeds
 from canter.core.batches import MicroBatch
 from canter.data import fingerprint, orders
 from canter.data.columns import Columns
@@ -63,11 +63,16 @@ class Rows(Source):
         return self.context.seed_for(seeds.Use.DATA, self.context.world.rank, self.round, position)
 
     def take(self, count: int) -> list[MicroBatch | None]:
-        micro_batches = [self._fetch(at) for at in range(self.position, min(self.position + count, len(self.cuts)))]
+        positions = range(self.position, min(self.position + count, len(self.cuts)))
+        micro_batches = [self._take_early() if self.early else self._fetch(at) for at in positions]
         self.skip(len(micro_batches))
         return self._note_form(micro_batches)
 
+    def _load_early(self) -> list[Any]:
+        return [self._fetch(self.position)]
+
     def skip(self, count: int) -> None:
+        self.early = []
         self.position += count
         self.over = self.position >= len(self.cuts)
 
@@ -85,6 +90,14 @@ class Rows(Source):
         shares = [share for at in (0, len(self.cuts) - 1) if (share := self.share(at)) is not None]
         return [self._sample(share) for share in {len(share): share for share in shares}.values()]
 
+    def use_weights(self, weights: Tensor) -> None:
+        self.weights = weights
+
+    def _weights_of(self, index: Tensor) -> Tensor:
+        assert self.weights is not None
+        picked, device = self.weights.index_select(0, index), self.context.placement.device
+        return picked if picked.device == device else devices.send(picked, device, devices.widest(device))
+
     def _weighted(self, micro_batch: MicroBatch, index: Tensor) -> MicroBatch:
         if self.weights is None:
             return micro_batch
@@ -93,7 +106,7 @@ class Rows(Source):
                 f"{len(index)} rows with weights became a batch of {micro_batch.rows}. With weights, a collate "
                 "function or a transform must keep each row, in its place."
             )
-        return micro_batch._replace(weights=self.weights[index])
+        return micro_batch._replace(weights=self._weights_of(index))
 
     def describe(self, budget: int) -> dict[str, Any]:
         of_weights = (
@@ -126,21 +139,25 @@ class Arrays(Rows):
         super().__init__(data, context, order)
         self.columns, self.transform = columns, transform
         self.ahead: list[MicroBatch] = []
-        self.promised = 0
         self.may_draw = transform is not None or isinstance(order, orders.LoaderOrder)
         columns.keep_on_device()
 
+    def use_weights(self, weights: Tensor) -> None:
+        device = self.columns.placement.device
+        self.weights = weights.to(devices.widest(device)).to(device) if self.columns.resident else weights
+
+    def _load_early(self) -> list[Any]:
+        return [] if self.columns.resident and self.transform is None else super()._load_early()
+
     def _cut(self) -> Cuts:
         self.columns.refresh()
-        cuts, device = super()._cut(), self.context.placement.device
-        return (
-            Cuts(self.context.placement.put(cuts.index), cuts.bounds)
-            if self.columns.resident and device.type != "cpu"
-            else cuts
-        )
+        cuts, placement = super()._cut(), self.columns.placement
+        is_on_a_gpu = self.columns.resident and placement.device.type != "cpu"
+        return Cuts(placement.put(cuts.index), cuts.bounds) if is_on_a_gpu else cuts
 
     def expect(self, count: int) -> None:
-        self.ahead, self.promised = [], self.position + count
+        super().expect(count)
+        self.ahead = []
 
     def _fetch(self, position: int) -> MicroBatch | None:
         if not self.ahead and self.transform is None and self.context.world.size == 1:
@@ -157,7 +174,7 @@ class Arrays(Rows):
         if count > 3 and not any(getattr(array, "is_sparse", False) for array in self.columns.arrays):
             index = self.cuts.index[position * size : (position + count) * size]
             parts = [part.unsafe_split(size) for part in nested.leaves(self.columns.gather(index))]
-            weights = [None] * count if self.weights is None else self.weights[index].unsafe_split(size)
+            weights = [None] * count if self.weights is None else self._weights_of(index).unsafe_split(size)
             self.ahead = [MicroBatch(self.columns.batch(each), None, w) for *each, w in zip(*parts, weights)][::-1]
 
     def start(self, epoch: int) -> None:
@@ -170,7 +187,7 @@ class Arrays(Rows):
             return batch
         with seeds.lock:
             self.context.seed_streams(seeds.Use.DATA, self.context.world.rank, self.round, position)
-            return nested.apply(self.context.placement.put, self.transform(batch))
+            return self.context.placement.put_batch(self.transform(batch))
 
     @property
     def can_burst(self) -> bool:
@@ -280,7 +297,7 @@ class Records(Rows):
         return None if index is None else self._placed(batch, index)
 
     def _placed(self, batch: Any, index: Tensor) -> MicroBatch:
-        return self._weighted(batches.collated(nested.apply(self.context.placement.put, batch), len(index)), index)
+        return self._weighted(batches.collated(self.context.placement.put_batch(batch), len(index)), index)
 
     def _from_workers(self) -> Any:
         if self.loader is None:
@@ -290,7 +307,6 @@ class Records(Rows):
                 sampler=self,
                 collate_fn=as_is,
                 worker_init_fn=partial(self.loading.start_worker, self.context.world.size > 1),
-                pin_memory=self.context.placement.device.type == "cuda",
                 **self.settings,
             )
         if self.arriving is None:

@@ -52,6 +52,8 @@ class Source:
         self.data, self.context = data, context
         self.epoch = self.position = 0
         self.over = False  # the epoch's batches are used up
+        self.promised = 0  # the position up to which batches are sure to be taken
+        self.early: list[Any] = []  # the next batch, or its error, if it has been sent ahead
         self.form: list[int] | None = None  # of its first batch
         self.restart = 0  # the step at which this data took over an epoch that other data had begun
 
@@ -71,6 +73,25 @@ class Source:
 
     def expect(self, count: int) -> None:
         """This many batches will be taken in a row, with no hook between them that could change the data."""
+        self.promised = self.position + count
+
+    def send_ahead(self) -> None:
+        """Load the next batch and send it to the device now, if it is sure to be taken as it is."""
+        if self.over or self.position >= self.promised or self.early:
+            return
+        with seeds.around_seeding(self.context.placement.device):
+            try:
+                self.early = self._load_early()
+            except Exception as error:  # it belongs to the next step
+                self.early = [error]
+
+    def _load_early(self) -> list[Any]:
+        return []
+
+    def _take_early(self) -> Any:
+        if isinstance(found := self.early.pop(), Exception):
+            raise found
+        return found
 
     def spare(self) -> MicroBatch:
         """Any batch, for a process that has no share but must go through a sharded model's motions."""
@@ -97,6 +118,7 @@ class Source:
 
     def start(self, epoch: int) -> None:
         self.epoch, self.position, self.over, self.restart = epoch, 0, False, 0
+        self.promised, self.early = 0, []
 
     def take_over(self, epoch: int, over: bool, restart: int) -> None:
         """Start an epoch in the place of other data, which had got to its end (`over`) or not."""

@@ -51,6 +51,7 @@ class Stream(Source):
     def _take(self, count: int) -> list[MicroBatch | None]:
         micro_batches: list[MicroBatch | None] = []
         while len(micro_batches) < count and not self.over:
+            self.held += [self._take_early()] if self.early else []
             batch = self._share(self.held.pop() if self.held else self._next(self.position))
             if batch is not _END:
                 if count > 1 and not isinstance(self.opened, Sequence):  # a stream may fill one buffer anew
@@ -70,6 +71,13 @@ class Stream(Source):
         if self.over and not (self.context.training or self.context.predicting):
             self._restore_generators(self.began_at)
         return micro_batches
+
+    def _load_early(self) -> list[Any]:
+        """A stream that saves its own place must not be read past it."""
+        if self.held or hasattr(self.opened, "state_dict") or self.context.world.size > 1:
+            return []
+        batch = self._next(self.position)
+        return [batch if batch is _END else self.context.placement.put_batch(batch)]
 
     def _counted(self, batch: Any) -> MicroBatch:
         """A loader's batch size is its batches' rows, wherever their shapes agree with it."""
@@ -127,7 +135,7 @@ class Stream(Source):
             self.own, self.own_from = True, self.position + 1
         if batch is _END:
             return None
-        self.last, batch = batch, nested.apply(self.context.placement.put, batch)
+        self.last, batch = batch, self.context.placement.put_batch(batch)
         return batch if self.own or world.size == 1 else self._slice(batch)
 
     def _slice(self, batch: Any) -> Any:
@@ -154,12 +162,12 @@ class Stream(Source):
     def spare(self) -> MicroBatch:
         if self.last is None:
             raise ValueError("With shard=True, the stream of every process must give at least one batch.")
-        return MicroBatch(nested.apply(self.context.placement.put, self.last))
+        return MicroBatch(self.context.placement.put_batch(self.last))
 
     def first_and_last(self) -> list[MicroBatch]:
         if not isinstance(self.data, Sequence) or self.context.world.size > 1:
             return []
-        first, last = (MicroBatch(nested.apply(self.context.placement.put, self.data[at])) for at in (0, -1))
+        first, last = (MicroBatch(self.context.placement.put_batch(self.data[at])) for at in (0, -1))
         return [first] if first.rows == last.rows else [first, last]
 
     def label_range(self) -> tuple[float, float] | None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from canter.core import devices
 from canter.core.tensors import is_sharded
 from canter.distributed.world import World
 
@@ -53,7 +54,7 @@ class Reducer:
         used = [float(p.grad is not None) for p in self.params]
         for p in self.large:
             self.deliver(p)
-        numbers = torch.tensor([*map(float, counts), *used], dtype=torch.float64, device=self.world.device)
+        numbers = _as_vector([*counts, *used], self.world.device)
         wide = any(p.dtype == torch.float64 for p in self.small)
         flat = torch.cat([*(_dense(p).reshape(-1) for p in self.small), numbers if wide else numbers.float()])
         flat = self.world.add_up(flat)
@@ -70,6 +71,16 @@ class Reducer:
             elif self.sharded:  # a mean over the processes, as FSDP leaves
                 p.grad = _dense(p) * (1 / self.world.size)
         return totals[: len(counts)]
+
+
+def _as_vector(values: list[Any], device: torch.device) -> Tensor:
+    """Some may be on the device already, and are not waited for."""
+    plain = [0.0 if isinstance(value, Tensor) else float(value) for value in values]
+    vector = devices.send(torch.tensor(plain, dtype=torch.float64, device="cpu"), device, devices.widest(device))
+    for at, value in enumerate(values):
+        if isinstance(value, Tensor):
+            vector[at] = value
+    return vector
 
 
 def _dense(param: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from canter.core.errors import PeerError
 
 T = TypeVar("T")
 _LITTLE = 1 << 21  # bytes
+_host_groups: dict[Any, Any] = {}  # by the default group
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class World:
     def talking(self) -> Iterator[None]:
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise PeerError(
                 f"Process {self.rank} of {self.size} lost the others: one of them died or stopped answering. "
@@ -50,7 +53,7 @@ class World:
         """A row for each process, in one round of messages. For little data that beats a ring's several rounds."""
         rows = flat.new_empty(self.size, len(flat))
         with self.talking():
-            dist.all_to_all_single(rows, flat.expand_as(rows).contiguous())
+            dist.all_to_all_single(rows, flat.expand_as(rows).contiguous(), group=_host_group())
         return rows
 
     def add_up(self, flat: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class World:
     def greatest(self, *values: int) -> list[int]:
         if self.size == 1:
             return list(values)
-        return self._everyones(torch.tensor(values, dtype=torch.int64, device=self.device)).amax(0).tolist()
+        return self._everyones(torch.tensor(values, dtype=torch.int64, device="cpu")).amax(0).tolist()
 
     def extremes(self, value: int) -> tuple[int, int]:
         negated, greatest = self.greatest(-value, value)
@@ -74,7 +77,7 @@ class World:
         values = [value] * self.size
         if self.size > 1:
             with self.talking():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, _host_group())
         return values
 
     def lead(self, work: Callable[[], T]) -> T:
@@ -88,7 +91,7 @@ class World:
             except Exception as error:
                 box[1] = error
         with self.talking():
-            dist.broadcast_object_list(box, 0)
+            dist.broadcast_object_list(box, 0, _host_group())
         if box[1] is not None:
             raise box[1]
         return box[0]
@@ -103,33 +106,24 @@ class World:
             tensor.detach().copy_(packed)
 
 
-def pick_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f'device must be "auto" or a torch device such as "cuda", but it is {device!r}.') from error
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if chosen.type != "cuda" or not torch.cuda.is_available():
-        raise ValueError(f'device={device!r} is not available: canter runs on "cpu", and on "cuda" where torch has it.')
-    if chosen.index is not None:
-        return chosen
-    ours = "LOCAL_RANK" in os.environ and not dist.is_initialized()  # another engine has chosen the GPU itself
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) if ours else torch.cuda.current_device())
+def _host_group() -> Any:
+    """For Python's objects and counts, which need not go through a GPU, nor wait for one. None is the default group."""
+    default = dist.group.WORLD
+    if "gloo" not in dist.get_backend() and default not in _host_groups:
+        _host_groups[default] = dist.new_group(backend="gloo")
+    return _host_groups.get(default)
 
 
 def join(device: torch.device) -> World:
     """The process group that is already set up, or the one that torchrun's variables describe."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device.index)
         timeout = timedelta(seconds=float(os.environ.get("CANTER_TIMEOUT", 600)))
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         # torchrun keeps its store over restarts, and with it the addresses of the processes that died.
         store = dist.PrefixStore(f"canter/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return (

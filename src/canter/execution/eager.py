@@ -23,6 +23,7 @@ from canter.optim import gradients, stepping
 from canter.optim.joint import members
 from canter.optim.stale import StaleCheck
 from canter.optim.state import parameters
+from canter.private.packing import LengthsToHost
 from canter.step import MicroBatchOutput, StepConfig, StepOutput, StepRequest, Totals, Verdict
 
 
@@ -40,10 +41,14 @@ class EagerModel:
         self.name, self.phase, self.loss_fn = phase.name, phase, phase.loss_fn
         self.config, self.sums, self.reducer, self.see_loss = config, sums, reducer, see_loss
         self.products = FastProducts(phase.loss_fn.model, config.device, config.fast_kernels)
+        may_pack = config.device.type != "cpu" and any(
+            isinstance(each, nn.RNNBase) for each in self.loss_fn.model.modules()
+        )
+        self.packing: Callable[[], Any] = LengthsToHost if may_pack else nullcontext
 
     def forward(self, micro_batch: MicroBatch) -> LossOutput:
         try:
-            with self.products.on(micro_batch), self.config.autocast():
+            with self.products.on(micro_batch), self.config.autocast(), self.packing():
                 result = self.loss_fn(micro_batch, training=True)
         except Exception as error:
             self.loss_fn.annotate(error, micro_batch)
@@ -79,12 +84,12 @@ class EagerModel:
         """A forward pass that leaves no trace. It raises whatever plain PyTorch would raise for this batch."""
         with buffers_kept(self.loss_fn.model), seeds.borrowed(self.config.device):
             try:
-                with self.config.autocast():
+                with self.config.autocast(), self.packing():
                     result = self.loss_fn(nested.on_tensors(Tensor.clone, micro_batch), training)
             except Exception as error:
                 self.loss_fn.annotate(error, micro_batch)
                 raise
-            self.measure(result)
+            self.sums.measure(result, self.name, Tensor.item)
         return result
 
 
@@ -138,7 +143,7 @@ class EagerOptimizer:
             untouched = None
             with torch.enable_grad():
                 totals = first if is_current else recompute()
-            return torch.tensor(totals.total if totals.loss_is_sum else totals.mean, dtype=torch.float64)
+            return torch.tensor(float(totals.total if totals.loss_is_sum else totals.mean), dtype=torch.float64)
 
         return closure
 
@@ -213,7 +218,7 @@ class EagerExecutor:
         """Without training: the `LossOutput` of a whole batch, or the model's output for inputs alone."""
         loss_fn = self.phase.loss_fn
         try:
-            with self.model.products.on(micro_batch), self.config.autocast():
+            with self.model.products.on(micro_batch), self.config.autocast(), self.model.packing():
                 return self._loss_in_eval_mode(micro_batch) if with_loss else loss_fn.predict(micro_batch.batch)
         except Exception as error:
             loss_fn.annotate(error, micro_batch, predicting=not with_loss)

@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from canter.core import nested
 from canter.core.batches import MicroBatch
 from canter.core.errors import NonFiniteError
 from canter.core.progress import Progress
 from canter.core.snapshot import Snapshot
-from canter.core.tensors import copy_buffers, running_statistics
+from canter.core.tensors import copy_buffers, is_set, running_statistics
 from canter.execution.eager import EagerExecutor
 from canter.execution.executor import BoundPhase
 from canter.execution.plan import Plan
 from canter.optim.joint import members
 from canter.optim.scaler import LossScaler
+from canter.private.eager import copy_all
 from canter.step import StepOutput
 
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -28,6 +31,7 @@ class Failures:
         self.executors, self.scaler, self.progress, self.plan = executors, scaler, progress, plan
         self.config, self.sums = executors[0].config, executors[0].model.sums
         self.waited = time.monotonic()
+        self.copies: list[Tensor] = []
         # A failed step must not leave its NaN in BatchNorm's statistics, nor a skipped one anything in any buffer.
         model = executors[0].phase.loss_fn.model
         if self.config.skips_nonfinite or scaler.active:
@@ -38,7 +42,8 @@ class Failures:
     def prepare_undo(self, earlier: list[EagerExecutor]) -> Callable[[], None]:
         """Before a step. If its last phase fails, the `earlier` ones have already updated, and must be undone too."""
         if not earlier or not self.config.waits:
-            return copy_buffers(self.buffers)
+            return self._copy_buffers()
+        self.sums.settle()
         params = [p for each in earlier for p in each.phase.params()]
         optimizers = [optimizer for each in earlier for optimizer in members(each.phase.optimizer)]
         snapshot = Snapshot([*params, *self.buffers, *self.sums.sums.values()], optimizers)
@@ -49,6 +54,17 @@ class Failures:
 
         return undo
 
+    def _copy_buffers(self) -> Callable[[], None]:
+        """On a GPU that is one kernel for them all, into copies that are made once."""
+        if self.config.device.type == "cpu":
+            return copy_buffers(self.buffers)
+        buffers = [buffer for buffer in self.buffers if is_set(buffer)]
+        if [buffer.shape for buffer in buffers] != [copy.shape for copy in self.copies]:
+            self.copies = [buffer.clone() for buffer in buffers]
+        elif buffers:
+            copy_all(self.copies, buffers)
+        return lambda: copy_all(buffers, self.copies) if buffers else None
+
     def note_success(self) -> None:
         self.scaler.after_good_step()
 
@@ -57,8 +73,10 @@ class Failures:
     ) -> None:
         own = [micro_batch for micro_batch in micro_batches if micro_batch is not None]
         executor.optimizer.failures.zero_()
-        if self.plan.tier != "eager" and self.config.device.type == "cpu":
-            for micro_batch in own:  # a graph cannot raise, as for a label out of range: it fails the step instead
+        if self.plan.tier != "eager" or (self.config.device.type != "cpu" and self.sums.metrics):
+            for (
+                micro_batch
+            ) in own:  # a graph or a GPU cannot raise, as for a label out of range: the step fails instead
                 executor.model.rehearse(micro_batch)
 
         total, scaler = float(output.totals.total), self.scaler

@@ -20,6 +20,8 @@ class Plan:
     highest: str = field(default="native", repr=False)  # the tiers above it have failed
     failure: str = field(default="", repr=False)  # how they did, as a sentence
     refusal: str = field(default="", repr=False)  # why the step cannot be one graph, so that it runs in pieces
+    device: str = field(default="cpu", repr=False)  # the kind that it was made for
+    inexact: str = field(default="", repr=False)  # an operation that has no deterministic kernel there
     memory: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # by phase
 
     @property
@@ -28,6 +30,12 @@ class Plan:
 
     def choose(self, tier: str, reason: str, settled: bool = True, native_from: int | None = None) -> None:
         self.tier, self.reason, self.settled, self.native_from = tier, reason, settled, native_from
+        if self.inexact:
+            self.add_remark(f"{self.inexact} has no deterministic kernel, so a resumed run may differ in rounding.")
+
+    def note_inexact(self, operation: str) -> None:
+        self.inexact = operation
+        self.choose(self.tier, self.reason, self.settled, self.native_from)
 
     def add_remark(self, remark: str) -> None:
         if remark not in self.reason:
@@ -41,10 +49,13 @@ class Plan:
     def refuse_one_graph(self, refusal: str) -> None:
         self.refusal = refusal
 
-    def start_afresh(self, mode: bool | str) -> None:
-        """A tier that has failed is not tried again, unless `compile` has changed."""
-        failed = {"highest": self.highest, "failure": self.failure} if mode == self.mode else {}
-        self.load_state_dict(Plan(mode=mode).state_dict() | failed)
+    def start_afresh(self, mode: bool | str, device: str) -> None:
+        """A tier that has failed is not tried again, unless `compile` or the device has changed."""
+        failed = {"highest": self.highest, "failure": self.failure} if self.is_for(mode, device) else {}
+        self.load_state_dict(Plan(mode=mode, device=device).state_dict() | failed)
+
+    def is_for(self, mode: bool | str, device: str) -> bool:
+        return (self.mode, self.device) == (mode, device)
 
     def memory_of(self, phase: str) -> dict[str, Any]:
         return self.memory.setdefault(phase, {})
@@ -76,10 +87,13 @@ class Plan:
             "highest": self.highest,
             "failure": self.failure,
             "refusal": self.refusal,
+            "device": self.device,
+            "inexact": self.inexact,
             "memory": self.memory,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.device, self.inexact = state["device"], state["inexact"]
         self.choose(state["tier"], state["reason"], state["settled"], state["native_from"])
         self.mode, self.memory = state["mode"], state["memory"]
         self.highest, self.failure, self.refusal = state["highest"], state["failure"], state["refusal"]

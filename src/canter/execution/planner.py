@@ -49,21 +49,21 @@ class Planner:
 
         `is_other_work`: the data or the stage is new.
         """
-        plan = self.plan
-        if plan.mode == mode and not is_other_work:
+        plan, device = self.plan, self.config.device.type
+        if plan.is_for(mode, device) and not is_other_work:
             return
-        if plan.mode == mode and plan.compiled and not plan.refusal:
+        if plan.is_for(mode, device) and plan.compiled and not plan.refusal:
             plan.forget_data()
             return
-        plan.start_afresh(mode)
+        plan.start_afresh(mode, device)
         if mode is False:
             plan.choose("eager", "Eager, because compile=False.")
         elif mode is True:
             plan.choose("native", "Compiled, because compile=True." + self._remark())
         elif mode == "traced":
             plan.choose("traced", 'Traced, because compile="traced".' + self._remark())
-        elif self.config.device.type != "cpu":
-            plan.choose("eager", "Eager, because graphs are untested on a GPU. compile=True tries them.")
+        elif device != "cpu":
+            plan.choose("eager", 'Eager, because no graph has been run on a GPU. compile="traced" tries one.')
         elif plan.highest == "eager":
             plan.choose("eager", f"Eager, because {plan.failure}.")
 

@@ -1,11 +1,14 @@
 """Runs one phase's model over data without training it, in the tier that ends the passes soonest."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from canter.core import devices
 from canter.core.batches import MicroBatch
 from canter.core.tensors import has_lazy_layers
 from canter.data.source import Source
@@ -15,7 +18,7 @@ from canter.execution.fallback import diagnose, warn_of_bug
 from canter.execution.plan import TIERS, Plan
 from canter.losses.carry import Carry
 from canter.losses.results import LossOutput
-from canter.metrics.sums import MetricSums, count_of
+from canter.metrics.sums import MetricSums, count_of, total_of
 from canter.private.inductor import has_compiler
 
 _FEW_BATCHES = 32  # fewer are read eagerly, even where `compile` names a tier
@@ -42,7 +45,7 @@ class Reader:
     @cached_property
     def _highest_allowed(self) -> str:
         may_trace = self.mode is not False and (self.mode != "auto" or self.eager.config.device.type == "cpu")
-        if not may_trace or self.phase.loss_fn.needs_grad:
+        if not may_trace or devices.widest(self.eager.config.device) != torch.float64 or self.phase.loss_fn.needs_grad:
             return "eager"
         return "native" if self.mode != "traced" and has_compiler() else "traced"
 
@@ -80,8 +83,12 @@ class Reader:
         result = self._by_graph(micro_batch, sums)
         if result is NotImplemented:
             result = self.eager.forward(micro_batch, with_loss=True)
-            measured = sums.measure(result, self.phase.name, Tensor.item)
-            if count_of(measured, self.phase.name) > 0:
+            name, config = self.phase.name, self.eager.config
+            measured = sums.measure(result, name, config.number)
+            total, count = config.read(total_of(measured, name), count_of(measured, name))
+            if math.isnan(total):  # on a GPU, that is how a label out of range shows
+                measured = sums.measure(result, name, Tensor.item)
+            if count > 0:
                 sums.add(measured)
         if result is not None:
             self.carry.keep(result.carry)

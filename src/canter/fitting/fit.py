@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 import canter
 from canter import display, loop
 from canter.arguments import FitArguments
-from canter.core import seeds
+from canter.core import devices, seeds
 from canter.core.determinism import deterministic
 from canter.core.progress import Progress
 from canter.core.seeds import StepSeeds
@@ -200,12 +201,20 @@ def _course(parts: Parts, arguments: FitArguments, total: int | None) -> Course:
 
 def _step_config(parts: Parts, arguments: FitArguments) -> StepConfig:
     config = replace(parts.config, skips_nonfinite=arguments.nonfinite == "skip")
-    return replace(config, waits=not _may_run_ahead(parts, config))
+    return replace(config, waits=not _may_run_ahead(parts, config), exact=_is_exact_on_a_gpu(parts))
+
+
+def _is_exact_on_a_gpu(parts: Parts) -> bool:
+    return parts.world.device.type != "cpu" and parts.writer.run is not None and parts.writer.run.deterministic
 
 
 def _may_run_ahead(parts: Parts, config: StepConfig) -> bool:
-    """Not waiting for a GPU is part of the compiled path there, which only compile=True picks."""
-    if config.device.type != "cuda" or parts.compile is not True:
+    """Not waiting for a GPU is part of running graphs there, which only a named tier does."""
+    if (
+        config.device.type == "cpu"
+        or parts.compile in ("auto", False)
+        or devices.widest(config.device) != torch.float64
+    ):
         return False
     has_closure = any(stepping.takes_closure(phase.optimizer) for phase in parts.phases)
     return not (has_closure or config.skips_nonfinite or config.scales_loss or config.world.size > 1)
@@ -293,13 +302,19 @@ def _replay(parts: Parts, end: End, screen: Display, start: dict[str, Any], yiel
 def _training(parts: Parts, screen: Display) -> Iterator[None]:
     """All that training changes about the process and the model. It is put back whenever the caller has control."""
     watch_workers()
+    device = parts.world.device
     with ExitStack() as stack:
         for module in parts.state.modules.values():
             stack.callback(module.note_attributes)
         stack.enter_context(parts.stop.listening())
-        stack.enter_context(deterministic())
-        stack.enter_context(parts.on_device())
-        stack.enter_context(seeds.borrowed(parts.world.device))
+        stack.enter_context(devices.as_current(device))
+        stack.enter_context(seeds.borrowed(device))
+        if device.type == "cpu" or _is_exact_on_a_gpu(parts):
+            stack.enter_context(deterministic())
+        elif any(isinstance(each, nn.RNNBase) and each.dropout for each in parts.state.model.modules()):
+            # After each new seed, cuDNN would build such a layer's dropout state again, and wait for that.
+            seed = StepSeeds(parts.seed, parts.world.rank).for_step(parts.state.progress.attempts)
+            stack.enter_context(seeds.running_on(seed, device))
         if "preprocess" in parts.other_modules:
             stack.enter_context(modes.evaluating(parts.other_modules["preprocess"]))
         stack.enter_context(torch.enable_grad())

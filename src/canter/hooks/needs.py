@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.core import batches, nested
+from canter.core import batches, devices, nested
 from canter.core.batches import MicroBatch
 
 GRADIENT_NEEDS = frozenset({"input_grads", "output_grads"})
@@ -56,5 +56,5 @@ def join_needs(parts: list[dict[str, Any]], needs: frozenset[str], divisor: Any)
     else:
         joined = {need: nested.join([part[need] for part in parts]) if parts else None for need in needs}
     for need in needs & GRADIENT_NEEDS if divisor is not None else ():
-        joined[need] = nested.on_tensors(lambda grad: (grad.double() / divisor).to(grad.dtype), joined[need])
+        joined[need] = nested.on_tensors(lambda grad: (devices.wide(grad) / divisor).to(grad.dtype), joined[need])
     return joined

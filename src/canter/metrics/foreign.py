@@ -96,7 +96,7 @@ class TorchMetric:
             self.met_logits, self.held_bytes, self.held = own["met_logits"], own["held_bytes"], list(own["held"])
         for path, part in self._parts().items():
             for key, value in state.get(path, {}).items():
-                setattr(part, key, value)
+                setattr(part, key, nested.on_tensors(lambda tensor: tensor.to(self.device), value))
 
 
 def _is_classifier(part: Any) -> bool:
@@ -125,7 +125,7 @@ class Function:
     hold is taken in parts, which is right only if in each part that value is the mean of the batches' values.
     """
 
-    def __init__(self, name: str, function: Any) -> None:
+    def __init__(self, name: str, function: Any, device: torch.device) -> None:
         if isinstance(function, type) or not callable(function):
             raise TypeError(
                 f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
@@ -136,20 +136,20 @@ class Function:
                 f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Wrap "
                 "it in canter.metrics.Whole."
             )
-        self.name, self.function = name, function
+        self.name, self.function, self.device = name, function, device
         self.passes: dict[str, dict[str, Any]] = {}  # by the name of the figure
         self.averaged: set[str] = set()  # the figures whose pass began with a value for each thing counted
 
     def update(self, output: Any, target: Any, figure: str) -> tuple[Any, Any] | None:
         """The batch's total and count, unless the batch is held."""
         result, found = criterion.call(self.function, output, target)
-        values, term = torch.as_tensor(result).double(), found.term(result)
+        values, term = torch.as_tensor(result).cpu().double(), found.term(result)
         if values.dim() and figure not in self.passes and not _is_by_column(values, output):
             self.averaged.add(figure)
         if values.dim() and figure in self.averaged:
             return float(values.sum()), values.numel()
         if term is not None and not term.summed and not values.dim():
-            return (float(values * term.count), float(term.count)) if term.count else None
+            return (float(values) * float(term.count), float(term.count)) if term.count else None
         held = self.passes.setdefault(figure, {"batches": [], "bytes": 0, "total": 0.0, "rows": 0, "parts": 0})
         pair = nested.on_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target))
         if held["batches"] and _row_shapes(pair) != _row_shapes(held["batches"][0][0]):
@@ -164,9 +164,10 @@ class Function:
         pairs, values, rows = zip(*held)
         if len(pairs) == 1:
             return values[0]
-        with torch.no_grad():
-            result, _ = criterion.call(self.function, *nested.join(list(pairs), list(rows)))
-        return float(torch.as_tensor(result, dtype=torch.float64).mean())
+        pair = nested.on_tensors(lambda tensor: tensor.to(self.device), nested.join(list(pairs), list(rows)))
+        with torch.no_grad():  # on the device, where the function may keep tensors of its own
+            result, _ = criterion.call(self.function, *pair)
+        return float(torch.as_tensor(result, dtype=torch.float64, device="cpu").mean())
 
     def _checked_total(self, held: list[Any]) -> tuple[float, int]:
         total, rows = sum(value * rows for _, value, rows in held), sum(rows for _, _, rows in held)

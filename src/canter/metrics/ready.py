@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from canter.core.devices import wide, widest
 from canter.core.errors import check_counts
 from canter.history.confusion import Confusion
 from canter.losses import weights as weighted
@@ -33,7 +34,7 @@ class Metric:
 
 
 def _pair(total: Tensor, count: Tensor | int) -> Tensor:
-    return torch.stack([total.double(), total.new_zeros((), dtype=torch.float64) + count])
+    return torch.stack([wide(total), total.new_zeros((), dtype=widest(total.device)) + count])
 
 
 class ClassMetric(Metric):
@@ -99,7 +100,7 @@ def _errors(output: Tensor, target: Tensor) -> Tensor:
     target = paired(output, target)
     if target.shape != output.shape:
         raise ValueError(f"Outputs of shape {tuple(output.shape)} do not fit targets of shape {tuple(target.shape)}.")
-    return output.double() - target.double()
+    return wide(output) - wide(target)
 
 
 def _mean(values: Tensor, weights: Tensor | None) -> Tensor:
@@ -131,7 +132,7 @@ class R2(Metric):
 
     def sums(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
         errors = _errors(output, target)
-        values = paired(output, target).double()
+        values = wide(paired(output, target))
         terms = torch.stack([torch.ones_like(values), values, values.square(), errors.square()])
         if weights is not None:
             check_rows(errors, weights, "R2")

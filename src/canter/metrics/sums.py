@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.core import nested
+from canter.core import devices, nested
 from canter.core.errors import call_user
 from canter.history.confusion import Confusion
 from canter.history.records import Figures
@@ -22,6 +22,8 @@ from canter.metrics.whole import Held, Whole
 # Tensors or numbers: "total:NAME" and "count:NAME" for a mean, "metric:NAME" for a metric, and "norms:PHASE" and
 # "steps:PHASE" for the gradients' norm.
 Sums = dict[str, Any]
+
+_MOST_WAITING, _LARGE = 256, 1 << 14  # batches, and numbers in one batch's sums
 
 
 def total_of(sums: Sums, name: str) -> Any:
@@ -45,8 +47,8 @@ def only_if(condition: Any, sums: Sums) -> Sums:
     return sums if condition else {}
 
 
-def as_double(scalar: Tensor) -> Tensor:
-    return scalar.detach().double().reshape(())
+def as_wide(scalar: Tensor) -> Tensor:
+    return devices.wide(scalar.detach()).reshape(())
 
 
 class MetricSums:
@@ -57,6 +59,9 @@ class MetricSums:
     ) -> None:
         self.classes = [] if classes is None else classes  # their names, once the data has given them
         self.device, self.optional = device, optional  # optional: a loss may give no outputs for the metrics
+        # A device without float64 cannot hold long sums. What it adds waits there, and joins them on the host in bulk.
+        self.home = device if devices.widest(device) == torch.float64 else devices.CPU
+        self.waiting: list[Sums] = []
         self.sums: dict[str, Tensor] = {}
         self.views: dict[str, Any] = {}  # the same memory, for adding plain numbers without a call into torch
         self.metrics = {name: metric for name, metric in metrics.items() if isinstance(metric, Metric)}
@@ -64,7 +69,7 @@ class MetricSums:
         self.objects = {name: TorchMetric(m, device) for name, m in metrics.items() if hasattr(m, "metric_state")}
         self.wholes = {name: Held(name, metric) for name, metric in metrics.items() if isinstance(metric, Whole)}
         rest = {name: m for name, m in metrics.items() if name not in self.metrics | self.objects | self.wholes}
-        self.functions = {name: Function(name, function) for name, function in rest.items()}
+        self.functions = {name: Function(name, function, device) for name, function in rest.items()}
         self.outside: dict[str, Any] = self.objects | self.functions | self.wholes
         self.needs = frozenset({"output", "target", "weights"} if self.outside else ())
         self.unweighted = [name for name, metric in metrics.items() if not _takes_weights(metric)]
@@ -101,7 +106,7 @@ class MetricSums:
                 continue
             classes = labels.read(output, target, metric.options, result.facts, f"The metric {key!r}", result.weights)
             stray = False if classes.stray is None else number(classes.stray)
-            if isinstance(stray, Tensor):  # a graph cannot raise. Its step fails, and is run again eagerly
+            if isinstance(stray, Tensor):  # a graph or a GPU cannot raise. Its step fails, and is run again eagerly
                 sums[f"total:{name}"] = torch.where(stray > 0, torch.nan, sums[f"total:{name}"])
             elif stray:
                 raise ValueError(f"The metric {key!r} {classes.complaint}")
@@ -128,12 +133,28 @@ class MetricSums:
 
     def slot(self, key: str, shape: tuple[int, ...] = ()) -> Tensor:
         if key not in self.sums:
-            self.sums[key] = torch.zeros(shape, dtype=torch.float64, device=self.device)
-            if self.device.type == "cpu":
+            self.sums[key] = torch.zeros(shape, dtype=torch.float64, device=self.home)
+            if self.home.type == "cpu":
                 self.views[key] = self.sums[key].view(-1).numpy().data
         return self.sums[key]
 
     def add(self, sums: Sums) -> None:
+        if self.home is self.device:
+            return self._add(sums)
+        self.waiting.append(sums)
+        if len(self.waiting) >= _MOST_WAITING or sum(tensor.numel() for tensor in nested.tensors(sums)) > _LARGE:
+            self.settle()
+
+    def settle(self) -> None:
+        """Add what waits on the device."""
+        waiting, self.waiting = self.waiting, []
+        if tensors := nested.tensors(waiting):
+            flat = torch.cat([tensor.flatten().float() for tensor in tensors]).cpu().split([t.numel() for t in tensors])
+            waiting = nested.with_tensors(waiting, (part.view(t.shape) for part, t in zip(flat, tensors)))
+        for sums in waiting:
+            self._add(sums)
+
+    def _add(self, sums: Sums) -> None:
         for key, value in sums.items():
             if key in self.views and not isinstance(value, Tensor):
                 self.views[key][0] += value
@@ -142,6 +163,7 @@ class MetricSums:
 
     def figures(self, gather: Callable[[Any], list[Any]], losses: list[str]) -> Figures:
         """The figures so far, over the processes that `gather` reaches. With several losses, "loss" is their sum."""
+        self.settle()
         sums: Sums = {}
         for part in gather({key: value.cpu() for key, value in self.sums.items()}):
             sums = add_sums(sums, part)
@@ -180,10 +202,12 @@ class MetricSums:
 
     def mean(self, name: str) -> float | None:
         """One running mean, on this process."""
+        self.settle()
         count = float(self.sums.get(f"count:{name}", 0))
         return float(self.sums[f"total:{name}"]) / count if count else None
 
     def clear_sums(self) -> None:
+        self.waiting = []
         for total in self.sums.values():
             total.zero_()  # in place: a compiled step holds these tensors
 
@@ -201,14 +225,18 @@ class MetricSums:
             metric.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
+        self.settle()
         foreign = {name: metric.state_dict() for name, metric in self.outside.items()}
         return {"sums": self.sums, "foreign": foreign}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.clear()
-        state = nested.on_tensors(lambda tensor: tensor.to(self.device), state)
-        known = {key: v for key, v in state["sums"].items() if not key.startswith("metric:") or self._knows(key[7:])}
-        self.add(known)
+        known = {
+            key: v.to(self.home)
+            for key, v in state["sums"].items()
+            if not key.startswith("metric:") or self._knows(key[7:])
+        }
+        self._add(known)
         for name, metric in self.outside.items():
             if name in state["foreign"]:
                 metric.load_state_dict(state["foreign"][name])

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from canter.core import nested
 from canter.core.tensors import is_sharded, split_like
-from canter.optim.joint import AnyOptimizer, Joint
+from canter.optim.joint import AnyOptimizer, Joint, members
 from canter.optim.rules import RULES
 from canter.private.eager import plain_name
 
@@ -46,7 +46,7 @@ class OptimizerState:
         for p, value in zip(parameters(optimizer), state["params"], strict=True):
             if isinstance(value, Tensor):
                 p.copy_(value)
-        steps_to_host(optimizer)
+        move_state(optimizer)
 
 
 class JointState:
@@ -109,15 +109,25 @@ def _placed_like(entry: Any, p: Tensor) -> Any:
         return [_placed_like(item, p) for item in entry]
     if not isinstance(entry, Tensor) or is_sharded(entry):
         return entry
+    if not entry.dim():  # it is where it was when it was saved
+        return entry.clone()
     if entry.shape != p.shape or entry.is_sparse:
         return entry.to(p.device)
     return split_like(entry, p) if is_sharded(p) else torch.empty_like(p, dtype=entry.dtype).copy_(entry)
 
 
-def steps_to_host(optimizer: Optimizer) -> None:
-    """torch's unfused optimizers keep their step counts on the CPU."""
-    for group in optimizer.param_groups:
-        for p in () if group.get("fused") or group.get("capturable") else group["params"]:
-            for key, entry in optimizer.state.get(p, {}).items():
-                if key in ("step", "mu_product") and isinstance(entry, Tensor) and type(optimizer) in RULES:
-                    optimizer.state[p][key] = entry.cpu()
+def move_state(optimizer: AnyOptimizer | None, may_be_behind: bool = True) -> None:
+    """Put each entry where the optimizer's own step expects it. It `may_be_behind` a model that has been moved."""
+    for each in members(optimizer):
+        is_torchs = isinstance(each, tuple(RULES))
+        for group in each.param_groups:
+            counts_on_host = not (group.get("fused") or group.get("capturable"))
+            for p in group["params"]:
+                for key, entry in (state := each.state.get(p, {})).items():
+                    if not isinstance(entry, Tensor) or is_sharded(entry):
+                        continue
+                    is_a_count = key in ("step", "mu_product")
+                    if is_a_count and is_torchs:
+                        state[key] = entry.cpu() if counts_on_host else entry.to(p.device)
+                    elif may_be_behind and (entry.dim() or not (p.dim() or is_a_count)):
+                        state[key] = entry.to(p.device)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from canter.core import switches
 from canter.optim.joint import AnyOptimizer, Joint, members
 from canter.optim.rules import RULES
-from canter.optim.state import parameters, steps_to_host
+from canter.optim.state import move_state, parameters
 from canter.private.eager import write_count
 from canter.private.optimizers import fused_step, is_observed
 
@@ -71,7 +71,13 @@ def _can_fuse(optimizer: Optimizer) -> bool:
         for p in group["params"]:
             if (grad := p.grad) is None:
                 continue
-            if type(grad) is not Tensor or grad.dtype is not dtype or grad.is_sparse or not lie_alike(p, grad):
+            if (
+                type(grad) is not Tensor
+                or grad.device != first.device
+                or grad.dtype is not dtype
+                or grad.is_sparse
+                or not lie_alike(p, grad)
+            ):
                 return False
             buffer = None if stateless else optimizer.state.get(p, {}).get(key)
             if not stateless and (buffer is None or not lie_alike(p, buffer) or buffer.dtype is not dtype):
@@ -85,11 +91,13 @@ def _fused_step(optimizer: Optimizer, unless: Tensor | None) -> None:
 
 
 @cache
-def _fused_kernel_works(kind: Any) -> bool:
+def _fused_kernel_works(kind: Any, device: torch.device) -> bool:
     """It is reached through torch's private interface, so it is tried once beside the optimizer's own step."""
-    ours, theirs = (kind([torch.ones(2, device="cpu", requires_grad=True)], lr=0.1) for _ in range(2))
+    ours, theirs = (
+        kind([torch.ones(2, dtype=torch.float32, device=device, requires_grad=True)], lr=0.1) for _ in range(2)
+    )
     for each in (ours, theirs):
-        parameters(each)[0].grad = torch.tensor([1.0, -2.0], device="cpu")
+        parameters(each)[0].grad = torch.tensor([1.0, -2.0], dtype=torch.float32, device=device)
     try:
         for each in (ours, theirs, theirs):
             each.step()
@@ -109,16 +117,15 @@ def zero_grad(optimizer: AnyOptimizer) -> None:
 
 
 def step_optimizer(optimizer: AnyOptimizer, may_fuse: bool, unless: Tensor | None = None) -> None:
-    """`optimizer.step()`, fused if the user left that open. On a GPU, only to be void where `unless` is true."""
+    """`optimizer.step()`, fused if the user left that open. It is void where `unless` is true."""
     for each in members(optimizer):
         _step(each, may_fuse, unless)
 
 
 def _step(optimizer: Optimizer, may_fuse: bool, unless: Tensor | None) -> None:
     kind: Any = type(optimizer)
-    may_fuse = may_fuse and (unless is not None or parameters(optimizer)[0].is_cpu)
     may_fuse = may_fuse and switches.is_on("fused optimizer") and _can_fuse(optimizer)
-    if may_fuse and not is_observed(optimizer) and _fused_kernel_works(kind):
+    if may_fuse and not is_observed(optimizer) and _fused_kernel_works(kind, parameters(optimizer)[0].device):
         _fused_step(optimizer, None if unless is None else unless.float())
     elif unless is None or not unless:  # this waits for the GPU: the optimizer's own step cannot be made void
         optimizer.step()
@@ -129,8 +136,7 @@ def hand_back(optimizer: AnyOptimizer) -> None:
     for group in optimizer.param_groups:
         for p in group["params"]:
             p.grad = None
-    for each in members(optimizer):
-        steps_to_host(each)
+    move_state(optimizer, may_be_behind=False)
 
 
 def why_no_rule(optimizer: AnyOptimizer) -> str | None:

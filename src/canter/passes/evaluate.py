@@ -84,7 +84,8 @@ def _same_draws(model: nn.Module, source: Source, config: StepConfig, in_fit: bo
         yield
     elif in_fit or source.may_draw:
         with seeds.borrowed(device):
-            seeds.seed_all(seed, device)
+            seeds.seed_all(seed)
+            seeds.seed_device(seed, device)
             yield
     else:
         with seeds.lock, seeds.torch_borrowed(device):

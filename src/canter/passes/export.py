@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.export.passes import move_to_device_pass
 
 from canter.core import nested
 from canter.core.errors import ExportError
@@ -69,6 +70,7 @@ def export(loss_fn: LossFn, inputs: Any, path: Path) -> None:
 
     # The file would otherwise hand out the user's own rows.
     program.example_inputs = nested.on_tensors(torch.zeros_like, (args, kwargs))
+    program = move_to_device_pass(program, "cpu")  # so that it loads anywhere
 
     def write(beside: Path) -> None:
         with beside.open("wb") as file:

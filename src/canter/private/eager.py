@@ -34,6 +34,11 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one kernel, for a GPU."""
+    torch._foreach_copy_(targets, sources)
+
+
 def note_stepped(optimizer: Optimizer) -> None:
     """A scheduler warns if it has not seen `optimizer.step()`, which a fused or compiled update never calls."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

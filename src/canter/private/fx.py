@@ -44,6 +44,7 @@ class Trace:
         nodes = self.graph.graph.nodes
         self.random = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes)
         values = [tensor for node in nodes for tensor in nested.tensors(node.meta.get("val"))]
+        self.uses_host = any(tensor.is_cpu for tensor in values)  # a recording on a GPU would freeze such a value
         self.rounding = max((torch.finfo(t.dtype).eps for t in values if t.is_floating_point()), default=0.0)
         # Equal in two processes if they run the same code on the same sizes.
         about = self.graph.code, native, [t.shape for t in examples], torch.__version__, torch.get_num_threads()

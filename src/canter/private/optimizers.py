@@ -55,11 +55,18 @@ def fused_step(optimizer: Optimizer, kind: str, keys_of: Callable[[Any], list[st
             own["step"] = own["step"].to(params[0].device)
         state = {key: [own[key] for own in states] for key in keys}
         if "step" in state:
-            torch._foreach_add_(state["step"], torch.ones((), device=params[0].device), alpha=1)
+            _count_step(state["step"])
         fused_kernel(kind, params, [p.grad for p in params], state, group, unless)
         if unless is not None and "step" in state:
             torch._foreach_sub_(state["step"], [unless] * len(params))
     note_stepped(optimizer)
+
+
+def _count_step(counts: list[Tensor]) -> None:
+    if counts[0].is_cpu:  # a plain 1 would be made into a tensor anew for each
+        torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1)
+    else:
+        torch._foreach_add_(counts, 1)
 
 
 def is_observed(optimizer: Optimizer) -> bool:

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
@@ -87,7 +87,7 @@ class Encoder:
             self.names[key] = f"{path}#{len(self.names)}" if taken else path
             (self.shards if is_sharded(tensor) else self.tensors)[self.names[key]] = tensor
             self.alive.append(tensor)
-        return "tensor", self.names[key]
+        return "tensor" if tensor.is_cpu or is_sharded(tensor) else "on device", self.names[key]
 
 
 def storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -104,14 +104,15 @@ def dtype_named(name: str) -> torch.dtype:
     return {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}[name]
 
 
-def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+def decode(node: Any, tensors: Mapping[str, Tensor], place: Callable[[Tensor], Tensor] = Tensor.cpu) -> Any:
+    """`place` gets each tensor that was on a GPU."""
     if isinstance(node, list):
-        return [decode(item, tensors) for item in node]
+        return [decode(item, tensors, place) for item in node]
     if not isinstance(node, dict):
         return node
     if "$" not in node:
-        return {key: decode(item, tensors) for key, item in node.items()}
-    kind, value = node["$"], decode(node["value"], tensors)
+        return {key: decode(item, tensors, place) for key, item in node.items()}
+    kind, value = node["$"], decode(node["value"], tensors, place)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](value)
     if kind in _MAPPINGS:
@@ -121,6 +122,7 @@ def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         return array if kind == "array" else array[()]
     builders: dict[str, Any] = {
         "tensor": tensors.__getitem__,
+        "on device": lambda name: place(tensors[name]),
         "float": float,
         "plain": lambda plain: plain,
         "bytes": base64.b64decode,

@@ -25,6 +25,7 @@ class Run:
     keep            How many saves to keep; None keeps all.
     accept_changes  Go on with the run in the folder even if it began with other settings or data.
     whole_best      Put frozen weights into `best.safetensors` too, although the folder already holds them.
+    deterministic   On a GPU, ask for the slower kernels with which a run resumes to the same bits.
     """
 
     path: str | PathLike[str]
@@ -34,6 +35,7 @@ class Run:
     keep: int | None = 2
     accept_changes: bool = False
     whole_best: bool = False
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         check_counts(every=self.every, keep=self.keep)

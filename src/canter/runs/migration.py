@@ -21,6 +21,7 @@ def _from_format_3(tree: Tree) -> Tree:
         if name.startswith("schedule:") and "bases" in part:
             part["origin"] = [0, 0, 0]
     for process in tree["processes"]:
+        process["plan"] |= {"device": "cpu", "inexact": ""}
         tally = process.pop("validation tally", None)
         process |= {"validation tallies": {} if tally is None else {"": tally}, "carries": {}}
     return tree

@@ -5,6 +5,7 @@ import shutil
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -175,9 +176,15 @@ def read(path: Path, world: World | None = None, split: bool = False) -> dict[st
 
             specs = {name: (shape, codec.dtype_named(dtype)) for name, (shape, dtype) in shards.items()}
             tensors |= sharding.read(path / _SHARDS, specs, world if split else None)
-        tree = codec.decode(state, tensors)
-        if not isinstance(tree, dict) or not {"job", "model", "progress", "processes"} <= tree.keys():
+        tree = {name: codec.decode(part, tensors, partial(_place, name, world.device)) for name, part in state.items()}
+        if not {"job", "model", "progress", "processes"} <= tree.keys():
             raise RunError(f"{path} is not a canter trainer's state.")
         return migration.to_present_format(tree, version)
-    except (SafetensorError, KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {type(error).__name__}: {error}.") from error
+
+
+def _place(part: str, device: torch.device, tensor: Tensor) -> Tensor:
+    """For one that was on a GPU. Of a hook's, and of scalars, only the save knows that. Others are placed later."""
+    is_known_here = part.startswith("hook:") or (part.startswith(("optimizer:", "schedule:")) and not tensor.dim())
+    return tensor.to(device) if is_known_here else tensor

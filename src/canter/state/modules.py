@@ -110,7 +110,7 @@ class ModuleState:
             path, _, attribute = name.rpartition(".")
             if path in modules:
                 setattr(
-                    modules[path], attribute, saved.to(device, saved.dtype if now is None else now.dtype, copy=True)
+                    modules[path], attribute, saved.to(device, copy=True) if now is None else saved.to(now, copy=True)
                 )
 
         for name, saved in (state["buffers"] | {k: v for k, v in state["weights"].items() if k in buffers}).items():

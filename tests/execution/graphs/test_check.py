@@ -110,7 +110,7 @@ def test_a_graph_that_differs_in_the_resumed_process_is_checked_at_once(tmp_path
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=native, id="native")])
+@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=[native, pytest.mark.slow], id="native")])
 def test_checks_change_no_bit_of_a_sound_run(tier, accumulate, monkeypatch):
     def run():
         model = mlp(nn.BatchNorm1d(8), nn.Dropout(0.2), Layer(lambda self, x: x + torch.randn_like(x) / 9))
@@ -199,7 +199,7 @@ def test_a_graph_that_fails_as_it_runs_is_dropped():
     against_plain(mlp(Layer(lambda self, x: x.index_copy(1, order, x))), DATA, 8)
 
 
-@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=native, id="native")])
+@pytest.mark.parametrize("tier", ["traced", True, pytest.param(True, marks=[native, pytest.mark.slow], id="native")])
 def test_a_dropped_trainer_frees_its_model_and_data(tier):
     def trial():
         (x, y), model = classes(), mlp()

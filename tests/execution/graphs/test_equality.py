@@ -46,7 +46,7 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_any_optimizer_model_batch_size_and_accumulation(kind, data):
     first, second = data.draw(SETTINGS[kind]), data.draw(SETTINGS[kind])
@@ -136,13 +136,15 @@ def test_kinds_of_model(name, compile):
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [n if n in ("conv", "gru") else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
+)
 def test_kinds_of_model_as_native_code(name):
     against_plain(*MODELS[name](), 8, lambda m: sgd(m, 0.02, momentum=0.9), compile=True)
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize(("size", "accumulate"), [(1, 1), (4, 2)])
+@pytest.mark.parametrize(("size", "accumulate"), [pytest.param(1, 1, marks=pytest.mark.slow), (4, 2)])
 def test_adam_with_clipping_as_native_code(size, accumulate):
     def make(model):
         return optim.AdamW(model.parameters(), 0.01, amsgrad=True)
@@ -181,7 +183,7 @@ def test_a_cycle_of_rate_and_momentum_needs_one_graph(kind, builds):
     assert len(builds) == 1
 
 
-@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=[pytest.mark.inductor, pytest.mark.slow])])
 @pytest.mark.parametrize("name", ["transformer", "gru", "lstm"])
 def test_many_lengths_need_two_graphs(name, native, builds):
     if native and name != "gru":

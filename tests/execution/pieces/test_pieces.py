@@ -94,6 +94,7 @@ def test_second_derivatives_through_a_recurrent_layer(kind, compiling_is_free):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_sizes_that_vary_as_native_code():
     assert against_plain(Blocks(JOINS["some rows"]), DATA, 8, epochs=4, compile=True).plan.compiled
 

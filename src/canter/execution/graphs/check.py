@@ -92,7 +92,7 @@ def _norm(tensor: Tensor) -> float:
     tensor = tensor.detach()
     if tensor.dtype == torch.float32 and 1e-10 < (quick := float(torch.linalg.vector_norm(tensor))) < 1e15:
         return quick  # no square that matters has left the range of 32 bits
-    return float(torch.linalg.vector_norm(tensor if tensor.is_complex() else tensor.double()))
+    return float(torch.linalg.vector_norm(tensor if tensor.is_complex() else tensor.cpu().double()))
 
 
 def _typical(tensor: Tensor) -> float:

@@ -175,7 +175,7 @@ def _dry_run(call: Call) -> Any:
 
 
 def _scalar(value: Any) -> Tensor:
-    return torch.as_tensor(value, dtype=torch.float64)
+    return torch.as_tensor(value, device="cpu", dtype=None if isinstance(value, Tensor) else torch.float64).double()
 
 
 def named_sums(sums: Sums) -> Results:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from canter import step
-from canter.core import nested, seeds
+from canter.core import devices, nested, seeds
 from canter.core.batches import MicroBatch
 from canter.core.seeds import StepSeeds
 from canter.data.rows import Arrays
@@ -48,7 +48,11 @@ class GraphExecutor:
         config = self.config
         python_in_between = config.combines_micro_batches or request.on_grads or request.stopwatch
         may_skip = config.skips_nonfinite or config.scales_loss
-        return not (python_in_between or may_skip or self.plan.refusal or why_no_rule(self.phase.optimizer))
+        return not (python_in_between or may_skip or self.plan.refusal or self._updates_eagerly())
+
+    def _updates_eagerly(self) -> bool:
+        """A graph's running sums and rates are in float64."""
+        return bool(why_no_rule(self.phase.optimizer)) or devices.widest(self.config.device) != torch.float64
 
     def train_step(self, micro_batches: Sequence[MicroBatch | None], request: StepRequest, seed: int) -> StepOutput:
         self.burst, self.first_half_ran = None, False
@@ -207,13 +211,13 @@ class GraphExecutor:
         # Several processes must round alike, so their update is a graph in all of them or in none.
         wanted = optimizer.all_compiled if config.world.size > 1 else self.plan.compiled and self.first_half_ran
         call, params = None, [p for p in self.phase.params() if p.grad is not None] if wanted else []
-        if params and why_no_rule(self.phase.optimizer) is None and not config.sharded:
+        if params and not self._updates_eagerly() and not config.sharded:
             with self._preparing(None):
                 call = self._checked_second_half(params, totals)
         if call is None:
             return step.clip_and_update(optimizer, config, request, totals)
         with torch.no_grad():
-            applied, _, norm = call.trace.unflatten(call.run())
+            applied, _, norm, _ = call.trace.unflatten(call.run())
         return Verdict(bool(applied) if config.waits else applied, self._succeeded(), config.number(norm))
 
     def _checked_second_half(self, params: list[Tensor], totals: Totals) -> Call | None:

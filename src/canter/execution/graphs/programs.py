@@ -102,7 +102,7 @@ class Programs:
             run = program.bind(*kept)
             if tier.spares_a_core and torch.get_num_threads() > 1:
                 run = partial(_with_a_thread_less, run)
-            replay = Replay(run) if job.replay and kept and all(tensor.is_cuda for tensor in kept) else None
+            replay = Replay(run) if job.replay and self.device.type == "cuda" and not program.trace.uses_host else None
             binding = self.bindings[tier, job.user, key] = Binding(program, run, addresses, replay)
         if not binding.program.trace.fits([*kept, *fresh]):
             return None

@@ -1,5 +1,6 @@
 """On a GPU, a whole step replays as one CUDA graph."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger("canter")
 
 
 class Replay:
@@ -48,7 +51,13 @@ class Replay:
         return outputs
 
     def _record(self) -> None:
+        """Recording runs nothing. So if it fails, the program can go on as it is."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self.outputs = self.run(*self.copies)
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                self.outputs = self.run(*self.copies)
+        except RuntimeError as error:
+            self.refused = True
+            log.info("The step could not be recorded as a CUDA graph (%s), and runs kernel by kernel.", error)
+            return
         self.graph = graph

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from canter.core import nested
+from canter.core import devices, nested
 from canter.core.batches import MicroBatch
 from canter.core.errors import CompileError
 from canter.core.progress import Progress
@@ -25,7 +25,7 @@ from canter.execution.graphs.update import GraphUpdate, Numbers
 from canter.execution.plan import Plan
 from canter.hooks import needs
 from canter.losses.function import LossFn
-from canter.metrics.sums import MetricSums, as_double, count_of
+from canter.metrics.sums import MetricSums, as_wide, count_of
 from canter.optim.stepping import needs_closure
 from canter.private import dynamo
 from canter.step import StepConfig, StepRequest, Totals
@@ -39,8 +39,8 @@ def forward_and_measure(
     batch = nested.on_tensors(lambda t: t.detach() if t.is_floating_point() and not t.requires_grad else t, given.batch)
     with config.autocast():
         result = loss_fn(MicroBatch(batch, given.told_rows, given.weights, given.carry), training)
-    zero = torch.zeros((), dtype=torch.float64, device=result.loss.device)
-    measured = {key: zero + value for key, value in sums.measure(result, name, as_double).items()}
+    zero = torch.zeros((), dtype=devices.widest(result.loss.device), device=result.loss.device)
+    measured = {key: zero + value for key, value in sums.measure(result, name, as_wide).items()}
     fields = {
         "loss": result.loss,
         "count": count_of(measured, name),
@@ -192,7 +192,12 @@ class StepGraphs:
     def second_half(self, params: list[Tensor], totals: Totals) -> Call | None:
         kept = self.update_inputs(params) | {"params": params}
         pair = [totals.total, totals.count]
-        numbers = torch.stack(pair) if isinstance(totals.total, Tensor) else self.totals.set(pair)
+        is_on_device = isinstance(totals.total, Tensor)
+        numbers = (
+            torch.stack([totals.total, torch.zeros_like(totals.total) + totals.count])
+            if is_on_device
+            else self.totals.set(pair)
+        )
         trace = partial(traces.second_half, self.config, self.update)
         job = Job(("second half", self.update.key, self.config.clip), trace, ([p.grad for p in params], numbers), kept)
         return self.programs.call(job, Tier(native=True))

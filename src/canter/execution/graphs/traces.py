@@ -92,7 +92,7 @@ class TracedModel:
         self.params = [self.held[at] for at in captured.trained]
         *self.floats, loss_scale = kept["floats"].unbind()
         self.config = replace(captured.config, waits=False)  # no value is known while tracing
-        self.request = captured.request._replace(loss_scale=loss_scale)
+        self.request = captured.request._replace(loss_scale=loss_scale, meanwhile=None)
         self.rewrites = Rewrites(captured.config.device, changes_layouts)
         self.sums: Sums = {}
 
@@ -201,7 +201,7 @@ def second_half(config: StepConfig, update: GraphUpdate, fresh: Any, kept: dict[
     grads, (total, count) = fresh
     optimizer = TracedOptimizer(update, kept["params"], lambda: grads, kept, Checksums())
     totals = Totals(total, count, rows=0, loss_is_sum=False)
-    return step.clip_and_update(optimizer, replace(config, waits=False), StepRequest(), totals)
+    return step.clip_and_update(optimizer, replace(config, waits=False), StepRequest(), totals)._replace(totals=None)
 
 
 _receivers: list[Callable[[Tensor, int], None]] = []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from canter.backends import direct
+from canter.core import devices
 from canter.core import switches as speedups
 from canter.optim import rules
 from canter.optim.joint import AnyOptimizer, members
@@ -23,7 +24,7 @@ class Numbers:
     """Python numbers that a graph reads from a tensor, so that they can change with no new graph."""
 
     def __init__(self, device: torch.device) -> None:
-        self.tensor = torch.zeros(0, dtype=torch.float64, device=device)
+        self.tensor = torch.zeros(0, dtype=devices.widest(device), device=device)
         self.values: list[float] = []
 
     def set(self, values: list[float]) -> Tensor:
@@ -33,7 +34,11 @@ class Numbers:
         if values != self.values and self.view is not None:
             self.view[:] = values
         elif values != self.values:
-            self.tensor.copy_(torch.tensor(values, dtype=torch.float64, device="cpu"), non_blocking=True)
+            self.tensor.copy_(
+                devices.send(
+                    torch.tensor(values, dtype=torch.float64, device="cpu"), self.tensor.device, self.tensor.dtype
+                )
+            )
         self.values = values
         return self.tensor
 
@@ -61,7 +66,7 @@ class GraphUpdate:
                 spare = self.unused.setdefault(id(p), {})
                 spare |= {key: rules.initial(key, p, groups[at]) for key in missing if key not in spare}
                 own = own | {key: spare[key] for key in missing}
-            for key in keys[at] if not p.is_cpu else ():
+            for key in keys[at] if not p.is_cpu else ():  # the count of steps too
                 own[key] = own[key].to(p.device)
             self.states.append({key: own[key] for key in keys[at]})
             self.is_new.append(1.0 if missing else 0.0)  # momentum, for one, starts as the first gradient

@@ -1,5 +1,6 @@
 """The compiler and its cache, as machines really have them."""
 
+import pytest
 from support import python
 
 SCRIPT = """

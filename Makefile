@@ -4,6 +4,8 @@ VENV ?= .venv
 # timm needs torchvision, whose builds each fit one release of torch.
 ZOO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
+# The tests start Python some hundred times, and each would compile torch's source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint bench gpu soak zoo
 

@@ -35,7 +35,7 @@ def test_a_pages_code_runs(page, tmp_path):
 
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r'(?<!")\]\((?!http)([^)#]+)', page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 

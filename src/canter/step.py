@@ -78,7 +78,7 @@ def train_step(
     totals = verdict.totals or totals
 
     # 6. Only a step that was applied counts towards the reported loss and metrics.
-    if verdict.norm is not None:
+    if verdict.norm is not None and config.world.leads:  # every process has the same
         sums = sums | {f"norms:{model.name}": verdict.norm, f"steps:{model.name}": 1}
     model.add_to_sums(only_if(verdict.applied, sums))
     request.lap("update")

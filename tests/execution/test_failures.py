@@ -89,7 +89,7 @@ def test_a_host_that_does_not_wait_still_finds_the_failed_step(options, monkeypa
     x, y = classes(22)
     calm, fitted = (trainer(clip=1.0, compile=True, **options) for _ in range(2))
     calm.fit(list(zip(x.split(4), y.split(4))), epochs=2)
-    monkeypatch.setattr("canter.fit._may_run_ahead", lambda *_: True)
+    monkeypatch.setattr("canter.fitting.fit._may_run_ahead", lambda *_: True)
     fitted.fit(list(zip(x.split(4), y.split(4))), epochs=2)
     torch.testing.assert_close(fitted.model.state_dict(), calm.model.state_dict())
     assert fitted.history["train/loss"] == pytest.approx(calm.history["train/loss"])

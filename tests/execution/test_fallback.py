@@ -98,9 +98,9 @@ def test_a_bug_in_a_rewrite_is_reported_as_canters(compile, monkeypatch):
 
 def test_so_is_code_of_canters_that_cannot_be_captured(monkeypatch):
     """And it fails any test that does not expect it."""
-    source = "def as_double(scalar):\n    print(end='')\n    return scalar.detach().double()"
+    source = "def as_wide(scalar):\n    print(end='')\n    return scalar.detach().double()"
     exec(compile(source, sums.__file__, "exec"), made := {})
-    monkeypatch.setattr("canter.execution.graphs.step_graphs.as_double", made["as_double"])
+    monkeypatch.setattr("canter.execution.graphs.step_graphs.as_wide", made["as_wide"])
     with pytest.raises(GraphBugWarning, match="canter has a bug in metrics/sums"):
         trainer().fit(DATA, epochs=1, batch_size=8)
 

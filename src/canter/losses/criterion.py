@@ -350,7 +350,9 @@ _OVER_CLASSES = (*torch_losses.BY_CLASS, F.multi_margin_loss)
 def _note_facts(findings: Findings, loss: Any, scores: Tensor, target: Tensor, arguments: Arguments) -> None:
     facts, role, is_target = findings.facts, findings.role(scores), findings.role(target) == "target"
     if loss in _OVER_CLASSES and not findings.saw_the_target:
-        laid_out_alike = role in _RANK_AS_THE_OUTPUT and scores.shape == findings.output.shape
+        laid_out_alike = False  # a comparison of sizes that vary is a symbol, until it is branched on
+        if role in _RANK_AS_THE_OUTPUT and scores.shape == findings.output.shape:
+            laid_out_alike = True
         facts.relabelled = not (is_target or laid_out_alike or facts.classes_first)
         if is_target or laid_out_alike:
             findings.saw_the_target = is_target

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from canter.history.records import Record
-from canter.history.wording import headline, is_of_validation, shown, wording_of
+from canter.history.wording import brief, headline, is_of_validation, shown, wording_of
 
 
 @dataclass
@@ -89,7 +89,7 @@ def setting_rows(ranked: list[Setting]) -> list[list[str]]:
         planned = max(setting.planned, len(setting.runs))
         runs = str(planned) if setting.finished == planned else f"{setting.finished} of {planned}"
         cells = [_mean_and_spread(name, setting.mean(name), setting.std(name)) for name in figures]
-        rows.append([*(wording_of(setting.settings.get(name)) for name in names), runs, *cells])
+        rows.append([*(brief(setting.settings.get(name)) for name in names), runs, *cells])
     return rows
 
 

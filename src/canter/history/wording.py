@@ -38,6 +38,12 @@ def wording_of(setting: Any) -> str:
     return setting if isinstance(setting, str) else "none" if setting is None else json.dumps(setting)
 
 
+def brief(setting: Any) -> str:
+    """A setting in a table's cell: a number has up to six digits."""
+    is_long = type(setting) is float or (type(setting) is int and abs(setting) >= 10**12)
+    return f"{setting:.6g}" if is_long else wording_of(setting)
+
+
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"

@@ -8,11 +8,12 @@ import numpy as np
 
 from canter.history import curves, ranking
 from canter.history.ranking import Entry
-from canter.history.wording import wording_of
+from canter.history.wording import brief, wording_of
 from canter.report import page, summary
 from canter.runs.collection import Collection
 
-_MOST_CURVES, _MOST_PANELS, _MOST_SETTINGS, _MOST_TICKS, _MOST_POINTS = 6, 4, 12, 12, 200
+_MOST_CURVES, _MOST_PANELS, _MOST_SETTINGS, _MOST_TICKS, _MOST_POINTS = 6, 3, 12, 12, 200
+_WIDEST_RANGE, _FAR = 1e8, 10
 _BLUE = "#2a6fb0"
 
 
@@ -62,9 +63,18 @@ def _against_settings(found: Collection) -> str:
         x, low, mean, high = zip(*sorted(band))
         axes.fill_between(x, low, high, color=_BLUE, alpha=0.2, linewidth=0)
         axes.plot(x, mean, "o-", color=_BLUE, markersize=4)
+        _leave_out_the_far(axes, [run.record[name] for runs in groups for run in runs])
         charts.append(page.chart(f"{name} by {setting}", figure))
-    note = "A dot for each run. The line is the best setting that has this value, and the band spans its runs."
+    note = "A dot for each run, but for those far off. The line is the best setting that has this value, and the band spans its runs."
     return f'<h2>By setting</h2><p>{note}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
+
+
+def _leave_out_the_far(axes: Any, values: list[float]) -> None:
+    """A run that has all but diverged would press the rest into one line."""
+    low, high = np.quantile(values, [0.25, 0.75])
+    near = [value for value in values if low - _FAR * (high - low) <= value <= high + _FAR * (high - low)]
+    if len(near) < len(values) and (margin := (max(near) - min(near)) / 20):
+        axes.set_ylim(min(near) - margin, max(near) + margin)
 
 
 def _varied(groups: list[list[Entry]]) -> list[str]:
@@ -72,11 +82,13 @@ def _varied(groups: list[list[Entry]]) -> list[str]:
 
 
 def _along_axis(axes: Any, values: list[Any]) -> list[float]:
-    """Where each value stands: numbers by their size, and anything else in the order of its text."""
-    labels = list(map(wording_of, values))
+    """Where each value stands: numbers to scale where that can be read, and otherwise one after another."""
+    labels = list(map(brief, values))
     are_numbers = all(type(value) in (int, float) for value in values)
-    places = values if are_numbers else [sorted(labels).index(label) for label in labels]
-    if are_numbers and 0 < 8 * min(values) <= max(values):
+    is_to_scale = are_numbers and (min(values) <= 0 or max(values) <= _WIDEST_RANGE * min(values))
+    keys = values if are_numbers else labels
+    places = [float(key if is_to_scale else sorted(keys).index(key)) for key in keys]
+    if is_to_scale and 0 < 8 * min(values) <= max(values):
         axes.set_xscale("log")
     if len(values) <= _MOST_TICKS:
         slant = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 30 else {}
@@ -94,10 +106,10 @@ def _curves(found: Collection) -> str:
             _band(axes, [found.views[run.name].history.records for run in runs], name, f"C{at}")
         axes.set_xlabel("step")
         charts.append(page.chart(name, figure))
-    labels = [", ".join(f"{name}={wording_of(runs[0].settings.get(name))}" for name in names) for runs in shown]
+    labels = [", ".join(f"{name}={brief(runs[0].settings.get(name))}" for name in names) for runs in shown]
     key = "<br>".join(page.swatch(f"C{at}", label or shown[at][0].name) for at, label in enumerate(labels))
     note = "The best settings: the mean of their runs, in a band from the lowest to the highest."
-    return f'<h2>Curves</h2><p>{note}</p><div class="charts">{"".join(charts)}</div><p>{key}</p>' if charts else ""
+    return f'<h2>Curves</h2><p>{note}</p><p>{key}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
 
 
 def _band(axes: Any, histories: list[list[dict[str, float]]], name: str, colour: str) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from canter.history import ranking
-from canter.history.wording import duration, headline, is_of_validation, shown, wording_of
+from canter.history.wording import brief, duration, headline, is_of_validation, shown, wording_of
 from canter.runs.collection import Collection
 from canter.runs.reader import RunView
 
@@ -74,7 +74,7 @@ def run_rows(found: Collection) -> tuple[list[list[str]], int]:
     readable = [each for run, each in zip(runs, about) if run.name in found.views]
     names = ranking.differing(readable) if found.settings else telling(readable)
     columns = {} if found.settings and len(readable) == len(runs) else {"run": [run.name for run in runs]}
-    columns |= {name: [wording_of(each.get(name)) if name in each else "" for each in about] for name in names}
+    columns |= {name: [brief(each.get(name)) if name in each else "" for each in about] for name in names}
     heads, cells = list(columns), list(columns.values())
     if any(run.state != "finished" for run in runs):
         heads, cells = [*heads, "state"], [*cells, [run.state for run in runs]]

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from canter.core.errors import check_counts
-from canter.history.wording import wording_of
+from canter.history.wording import brief
 from canter.runs import job
 
 MOST_RUNS = 100_000
@@ -64,7 +64,7 @@ def labelled(settings: Mapping[str, Any]) -> dict[str, Any]:
 def name_of(settings: Mapping[str, Any]) -> str:
     """Safe as a file's name, and the same in any grid that has this setting."""
     labels = dict(sorted(labelled(settings).items()))
-    words = ",".join(f"{name}={wording_of(value)}" for name, value in labels.items())
+    words = ",".join(f"{name}={brief(value)}" for name, value in labels.items())
     digest = hashlib.sha256(json.dumps(labels).encode()).hexdigest()[:8]
     return f"{re.sub(r'[^A-Za-z0-9=,.+-]+', '_', words)[:80].lstrip('.')}-{digest}" if settings else "run"
 

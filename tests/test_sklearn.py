@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.model_selection import GridSearchCV
@@ -55,3 +56,19 @@ def test_early_stopping_keeps_the_best_weights():
 def test_a_keyword_that_is_not_builds():
     with pytest.raises(TypeError, match="build__width="):
         Classifier(network, width=3).fit(*load_iris(return_X_y=True))
+
+
+def test_builds_that_cannot_work():
+    (x, y), once = load_iris(return_X_y=True), network(4, 3)
+    shared = Classifier(lambda inputs, outputs: nn.Sequential(once), epochs=1).fit(x, y)
+    with pytest.raises(ValueError, match="already fitted"):
+        clone(shared).fit(x, y)
+    with pytest.raises(TypeError, match="not a module itself"):
+        Classifier(once).fit(x, y)
+    with pytest.raises(ValueError, match="each of the 3 classes"):
+        Classifier(lambda inputs, outputs: network(inputs, 5), epochs=1).fit(x, y).predict_proba(x)
+
+
+def test_an_optimizer_without_weight_decay():
+    x, y = load_iris(return_X_y=True)
+    assert Classifier(network, lr=0.01, batch_size=150, optimizer=torch.optim.Rprop).fit(x, y).score(x, y) > 0.9

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -106,7 +107,7 @@ class Parts:
     def begin_stage(self, optimizer: AnyOptimizer | None, schedule: Any) -> Callable[[], None]:
         """Returns a function that takes it back."""
         move_state(optimizer)
-        return self.script.staging.begin(optimizer, schedule, is_retry=self.script.last_fit_raised)
+        return self.script.staging.begin(optimizer, schedule)
 
     def open_for_fit(
         self, given: Any, batch_size: int | None, shuffle: bool | None, val_batch_size: int | None
@@ -114,9 +115,8 @@ class Parts:
         norms = any(module.training and modes.is_batch_norm(module) for module in self.state.model.modules())
         carries = bool(self.state.carries)
         shuffle = not carries if shuffle is None else bool(shuffle)
-        context = Context(
-            self._placement(), self.world, self.seed, self._bar, True, shuffle, norms, in_sequence=carries
-        )
+        context = Context(self._placement(), self.world, self.seed, self._bar, training=True, shuffle=shuffle)
+        context = replace(context, no_lone_row=norms, in_sequence=carries, classes=tuple(classes.of(given)))
         source = data.open_source(given, batch_size, context)
         if source.weights is not None:
             self.state.sums.check_takes_weights()
@@ -201,6 +201,8 @@ class Parts:
                 if figures is None:
                     return None
                 by_split[split] = figures
+                if stop is None and not self.state.batch_form:  # so that `predict` knows labelled data for what it is
+                    self.state.earlier_form = source.form or []
         return by_split
 
     @contextmanager

@@ -1,5 +1,7 @@
 """scikit-learn estimators that train a PyTorch module."""
 
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from canter.core import seeds
+from canter.core.tensors import running_statistics
 from canter.data import weights
 from canter.data.options import Batches
 from canter.hooks.stopping import EarlyStop
@@ -26,6 +29,7 @@ _BUILD = "build__"
 _INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float32, np.float64]}
 _PREDICTED_AT_ONCE = 1024
 _OF_THE_USERS_CODE = ("build", "_keywords", "loss", "schedule", "module_")
+_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers that a fit has changed, for as long as they live
 
 
 class _Estimator(BaseEstimator):
@@ -96,7 +100,6 @@ class _Estimator(BaseEstimator):
             raise TypeError(f"{type(self).__name__} has no argument {name}=. For one of build's, say {_BUILD}{name}=.")
         state = self.random_state
         seed = int(state if isinstance(state, (int, np.integer)) else check_random_state(state).randint(2**31))
-        keywords = {name.removeprefix(_BUILD): value for name, value in self._keywords.items()}
         if np.isscalar(sample_weight):
             sample_weight = np.full(len(y), sample_weight)
         row_weights = None if sample_weight is None else weights.read(sample_weight, (), len(y))
@@ -108,10 +111,10 @@ class _Estimator(BaseEstimator):
 
         with seeds.lock, seeds.borrowed(torch.device("cpu")):
             seeds.seed_all(seed)
-            module = self.build(x.shape[1], outputs, **keywords)
-            if not isinstance(module, nn.Module):
-                raise TypeError(f"build must return a torch.nn.Module, but it returned a {type(module).__name__}.")
-            optimizer = self.optimizer(module.parameters(), lr=self.lr, weight_decay=self.weight_decay)
+            module = self._new_module(x.shape[1], outputs)
+            takes_decay = "weight_decay" in inspect.signature(self.optimizer).parameters
+            decay = {"weight_decay": self.weight_decay} if takes_decay or self.weight_decay else {}
+            optimizer = self.optimizer(module.parameters(), lr=self.lr, **decay)
             trainer = Trainer(
                 module, self.loss or loss, optimizer, schedule=self.schedule, clip=self.clip, seed=seed,
                 hooks=[EarlyStop(patience=self.patience)] if self.early_stopping else [],
@@ -122,6 +125,24 @@ class _Estimator(BaseEstimator):
             trainer.load_best()
         self.module_, self.history_, self.n_iter_ = module.cpu().eval(), history, trainer.epoch
         return self
+
+    def _new_module(self, inputs: int, outputs: int) -> nn.Module:
+        if isinstance(self.build, nn.Module):
+            raise TypeError(
+                "build must be a function (inputs, outputs) that returns a new module, not a module itself."
+            )
+        keywords = {name.removeprefix(_BUILD): value for name, value in self._keywords.items()}
+        module = self.build(inputs, outputs, **keywords)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"build must return a torch.nn.Module, but it returned a {type(module).__name__}.")
+        layers = [each for each in module.modules() if _is_trained(each)]
+        if any(each in _trained for each in layers):
+            raise ValueError(
+                "build has returned a layer that was already fitted, so one fit would learn from another. Make the "
+                "module inside build. Use copy.deepcopy for a pretrained part."
+            )
+        _trained.update(layers)
+        return module
 
     def _split(self, rows: np.ndarray, classes: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
         if not 0 < self.validation_fraction < 1:
@@ -141,6 +162,10 @@ class _Estimator(BaseEstimator):
         return outputs
 
 
+def _is_trained(layer: nn.Module) -> bool:
+    return any(p.requires_grad for p in layer.parameters(recurse=False)) or bool(running_statistics(layer))
+
+
 class Classifier(ClassifierMixin, _Estimator):
     __doc__ = f"""The module gives a logit for each class. Labels may be text.\n\n    {_Estimator.__doc__}"""
 
@@ -153,11 +178,20 @@ class Classifier(ClassifierMixin, _Estimator):
         return self._fit(X, labels, len(self.classes_), sample_weight, F.cross_entropy, classes=labels)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return self._outputs(X).softmax(1).numpy()
+        return self._logits(X).softmax(1).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
-        chosen = self._outputs(X).argmax(1).numpy()
+        chosen = self._logits(X).argmax(1).numpy()
         return self.classes_[chosen]
+
+    def _logits(self, X: Any) -> Tensor:
+        logits = self._outputs(X)
+        if logits.shape[1:] != self.classes_.shape:
+            raise ValueError(
+                f"The module must give a logit for each of the {len(self.classes_)} classes, as build's second "
+                f"argument says, but it gives {list(logits.shape[1:])} for a row."
+            )
+        return logits
 
 
 class Regressor(RegressorMixin, _Estimator):

@@ -3,8 +3,11 @@
 import os
 import random
 import signal
+import time
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,6 +83,7 @@ ROWS = {
     "bytes": lambda n: (torch.full((2, 3), n % 256, dtype=torch.uint8), n),
     "a dict": lambda n: dict(sorted({"a": np.float32(n), "b": [n, 0.5], "c": n > 9}.items(), reverse=n % 2 > 0)),
     "lengths": lambda n: (list(range(n % 5)), torch.ones(n % 3, 2).bfloat16(), f"é{n}"),
+    "lists": lambda n: [torch.tensor(n), ["a", f"word {n}"]],
     "types": lambda n: (np.arange(3, dtype=">i2")[::-1].astype("<i2"), n if n % 2 else n + 0.5),
 }
 
@@ -129,6 +133,26 @@ def test_a_cache_on_disk_is_reused_until_anything_changes(files, tmp_path):
         assert read(Rows(lambda n, bump=bump: bump * (n == 5), 9), cache=tmp_path / "cache").sum() == bump
     with pytest.raises(ValueError, match="other files"):
         read(files, cache=tmp_path / "rows")
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame])
+def test_files_that_a_table_names_are_watched(files, tmp_path, table):
+    frame = table({"path": [str(files.folder / f"{at}.npy") for at in range(20)]})
+    data = Rows(lambda n: np.load(frame["path"][n]), 20)
+    assert read(data, cache=tmp_path / "cache").equal(X[:20])
+    np.save(files.folder / "7.npy", np.zeros(4, np.float32))
+    assert not read(data, cache=tmp_path / "cache")[7].any()
+
+
+def test_an_open_file_is_read_by_one_process(tmp_path):
+    def row(number):
+        file.seek(16 * number)
+        time.sleep(0.001)
+        return np.frombuffer(file.read(16), np.float32).copy()
+
+    X.numpy().tofile(tmp_path / "rows")
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        assert read(Rows(row), cache=True).equal(X)
 
 
 def test_a_kill_while_it_fills_loses_only_the_last_rows(files, tmp_path):

@@ -126,3 +126,19 @@ def test_pictures_of_a_batch_and_of_the_mistakes(tmp_path):
     losses = nn.functional.cross_entropy(fitted.predict(data), torch.tensor(rows.targets), reduction="none")
     assert worst == losses.topk(3).indices.tolist()
     assert Image.open(tmp_path / "batch.png").width == 2 * Image.open(tmp_path / "new/mistakes.png").width
+
+
+def test_loose_images_are_not_dropped_for_a_few_in_a_subfolder(tmp_path):
+    for name in ("0.png", "1.png", "thumbnails/0.png"):
+        save(picture(0), tmp_path / name)
+    with pytest.raises(ValueError, match="2 images of its own and 1 in subfolders"):
+        images.from_folder(tmp_path, 8)
+
+
+def test_joined_folders_number_their_classes_alike(tmp_path):
+    every = images.from_folder(write_classes(tmp_path / "every"), 4)
+    some = images.from_folder(write_classes(tmp_path / "some", ["émeu"]), 4)
+    seen, model = [], nn.Linear(1, 1)
+    note = canter.Objective(lambda model, batch: seen.extend(batch[1].tolist()) or model.weight.sum())
+    trainer(model, note).fit(some + every, some + some, epochs=1, batch_size=4, shuffle=False)
+    assert seen == [2] * 4 + every.targets + [2] * 8

@@ -42,7 +42,7 @@ def test_a_figure_among_the_losses_is_not_added_to_them():
             scores = self.body(x)
             return {self.name: F.cross_entropy(scores, y), "accuracy": (scores.argmax(1) == y).float().mean()}
 
-    WithAccuracy.name = "class_loss"
+    WithAccuracy.name = "classes"
     with pytest.raises(ValueError, match="'accuracy' has no gradient"):
         trainer(WithAccuracy(), None).fit(DATA, epochs=1, batch_size=8)
     WithAccuracy.name = "loss"

@@ -50,6 +50,17 @@ def test_classes(count, kind):
     assert got["ap"] == pytest.approx(sk.average_precision_score(labels, chances))
 
 
+def test_probabilities_of_two_classes_rank_by_the_second_however_small():
+    yes, labels = torch.logspace(-30, -20, 20), (torch.arange(20) >= 10).long()
+    assert evaluate(lambda o, t: o.mean(), torch.stack([1 - yes, yes], 1), labels)["auc"] == 1
+
+
+def test_a_function_pairs_a_column_of_outputs_with_the_targets():
+    output, target = torch.randn(20, 1), torch.randn(20)
+    got = evaluate(F.mse_loss, output, target, {"worst": metrics.Whole(lambda o, t: (o - t).abs().max())})
+    assert got["worst"] == (output[:, 0] - target).abs().max()
+
+
 def test_ignored_labels_do_not_count_in_a_segmentation():
     logits, labels = torch.randn(9, 2, 3, 3), torch.randint(3, (9, 3, 3))
     got, kept = evaluate(nn.CrossEntropyLoss(ignore_index=2), logits, labels), labels != 2

@@ -64,6 +64,12 @@ def test_an_optional_input_is_still_given_and_doubt_is_an_error(tmp_path):
     torch.testing.assert_close(loaded.predict((X, Y)), fitted.model(X))
 
 
+def test_evaluate_shows_what_labelled_data_looks_like():
+    untrained = trainer(Masked())
+    untrained.evaluate((X, Y))
+    torch.testing.assert_close(untrained.predict((X, Y)), untrained.model(X))
+
+
 def test_a_stream_reads_as_it_is_asked_and_leaves_the_process_alone(compile):
     def batches():
         for x in X.split(2):

@@ -147,6 +147,29 @@ def test_a_save_from_a_stage_waits_for_its_optimizer(tmp_path):
     assert_same(built_so, whole)
 
 
+def test_after_load_a_stage_goes_on_only_if_it_was_cut_short(tmp_path):
+    saving = hook(on_step=lambda t, e: e.step == 5 and t.save(tmp_path / "middle"))
+    whole, cycle = first_stage(hooks=[saving]), schedules.OneCycle()
+    whole.fit(DATA, steps=9, batch_size=8, optimizer=Adam(whole.model.parameters()), schedule=cycle)
+    whole.save(tmp_path / "end")
+    whole.load(tmp_path / "middle")
+    whole.fit(DATA, steps=9, batch_size=8, optimizer=whole.optimizer, schedule=cycle)
+    assert_same(whole, second_stage(first_stage()))
+
+    loaded = trainer()
+    loaded.load(tmp_path / "end")
+    assert_same(second_stage(loaded, steps=15), second_stage(whole, steps=15))
+
+
+def test_stages_that_differ_only_in_their_weights_are_told_apart():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    fitted = trainer(model, hooks=[dies_at(2)])
+    with pytest.raises(Killed):
+        fitted.fit(DATA, steps=4, batch_size=8, optimizer=Adam(model[0].parameters()))
+    fitted.fit(DATA, steps=4, batch_size=8, optimizer=Adam(model[1].parameters()))
+    assert fitted.optimizer.state[model[1].bias]["step"] == 2
+
+
 def test_a_refused_stage_changes_nothing():
     fitted = first_stage()
     optimizer = fitted.optimizer

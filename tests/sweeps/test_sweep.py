@@ -3,7 +3,9 @@
 import copy
 import gc
 import math
+import random
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -121,6 +123,44 @@ def test_a_larger_grid_runs_only_what_is_new(tmp_path):
     assert larger.to_pandas().equals(canter.sweep(build, DATA, grid={"lr": [0.2, 0.1]}, folds=2, **SHORT).to_pandas())
     with pytest.raises(canter.RunError, match="another job"):
         canter.sweep(counting, DATA, grid={"lr": [0.1]}, folds=3, run_dir=tmp_path, **SHORT)
+    with pytest.raises(canter.RunError, match="already done 2 epochs"):
+        canter.sweep(counting, DATA, grid={"lr": [0.1]}, folds=2, run_dir=tmp_path, **SHORT | {"epochs": 1})
+    assert canter.sweep(lambda lr: 1 / 0, DATA, grid={"lr": [0.1]}, folds=2, run_dir=tmp_path, **SHORT).errors
+    assert before.items() < contents(tmp_path).items()
+
+
+def test_a_generator_of_the_datas_own_is_the_same_for_each_run():
+    class Noisy(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            return X[row] + torch.randn(4, generator=self.own[0]) + self.own[1].random() + self.own[2].random(), Y[row]
+
+    data = Noisy(X)
+    data.own = torch.Generator(), np.random.default_rng(0), random.Random(0)
+    result = canter.sweep(lambda name: build(), data, grid={"name": ["a", "b"]}, **SHORT)
+    assert result.histories[0]["train/loss"] == result.histories[1]["train/loss"]
+
+
+def test_partial_functions_differ_by_their_arguments():
+    grid = {"rate": [partial(min, 0.1), partial(min, 0.2)]}
+    assert canter.sweep(lambda rate: build(rate(1)), DATA, grid=grid, **SHORT).to_pandas()["lr"].tolist() == [0.1, 0.2]
+
+
+def test_out_of_fold_with_a_model_that_returns_its_loss():
+    class OwnLoss(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(logits := super().forward(x), labels), "logits": logits}
+
+    def own():
+        return canter.Trainer(model := OwnLoss(4, 3), None, sgd(model), progress=False)
+
+    assert canter.sweep(own, {"x": X, "labels": Y}, folds=2, **SHORT).out_of_fold()["logits"].shape == (30, 3)
+
+
+def test_sweeps_side_by_side_in_one_folder(tmp_path):
+    for name, seeds in (("two", 2), ("three", 3)):
+        canter.sweep(build, DATA, DATA, grid={"lr": [0.1]}, seeds=seeds, run_dir=tmp_path / name, **SHORT)
+    shown = CliRunner().invoke(app, ["show", str(tmp_path)]).output
+    assert re.search(r"two +2 +1\.\d+ ±", shown) and re.search(r"three +3 +1\.\d+ ±", shown)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -135,7 +175,11 @@ def test_a_build_that_hands_back_the_same_objects(workers):
         model.weight = nn.Parameter(weight)
         return on(model)
 
-    for again in (lambda: once, lambda: on(nn.Sequential(once.model)), lambda: build(hooks=[stopper]), same_weight):
+    def same_statistics():
+        return on(nn.Sequential(norm, nn.Linear(4, 3)))
+
+    norm, same_layers = nn.BatchNorm1d(4, affine=False), lambda: on(nn.Sequential(once.model))
+    for again in (lambda: once, same_layers, lambda: build(hooks=[stopper]), same_weight, same_statistics):
         with pytest.raises(ValueError, match="build has returned the same"):
             canter.sweep(again, DATA, folds=2, **SHORT | {"workers": workers})
     assert canter.sweep(lambda: on(copy.deepcopy(once.model)), DATA, seeds=2, **SHORT).best == {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from canter.data.options import Batches
 
@@ -10,14 +10,19 @@ from canter.data.options import Batches
 def of(data: Any) -> list[str]:
     if isinstance(data, (Batches, Subset, DataLoader)):
         return of(data.rows if isinstance(data, Batches) else data.dataset)
+    if isinstance(data, ConcatDataset):
+        lists = list(map(of, data.datasets))
+        every = {name for names in lists for name in names}
+        return next((names for names in lists if len(names) == len(every)), sorted(every))
     return list(data.classes) if hasattr(type(data), "renumbered") else []
 
 
 def numbered_as(data: Any, trained: list[str]) -> Any:
     """Validation data that lacks a class would give the later ones other numbers than training did."""
-    own = of(data)
-    if not trained or own == trained[: len(own)]:
+    if not trained or _is_numbered_as(data, trained):
         return data
+    if isinstance(data, ConcatDataset):
+        return ConcatDataset([numbered_as(part, trained) for part in data.datasets])
     if isinstance(data, Subset):
         return Subset(numbered_as(data.dataset, trained), data.indices)
     if isinstance(data, DataLoader):
@@ -26,3 +31,11 @@ def numbered_as(data: Any, trained: list[str]) -> Any:
             "classes=train.classes."
         )
     return data.renumbered(trained)
+
+
+def _is_numbered_as(data: Any, trained: list[str]) -> bool:
+    if isinstance(data, ConcatDataset):
+        return all(_is_numbered_as(part, trained) for part in data.datasets)
+    if isinstance(data, (Subset, DataLoader)):
+        return _is_numbered_as(data.dataset, trained)
+    return of(data) == trained[: len(of(data))]

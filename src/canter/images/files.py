@@ -127,7 +127,13 @@ def from_folder(path: str | PathLike[str], size: int | tuple[int, int], **option
     root = Path(path).expanduser().absolute()
     seen, entries = {os.path.realpath(root)}, _entries(str(root))
     rows = [(file, _composed(each.name)) for each in entries if each.is_dir() for file in _files(each.path, seen)]
-    paths = [file for file, _ in rows] or [each.path for each in entries if _is_image(each)]
+    loose = [each.path for each in entries if _is_image(each)]
+    if 0 < len(rows) <= len(loose):  # a few beside the classes are strays, such as a cover
+        raise ValueError(
+            f"{root} holds {len(loose):,} images of its own and {len(rows):,} in subfolders, such as {rows[0][1]!r}, "
+            "so it is not plain whether those are classes. Move either away, or list the files for images.from_table."
+        )
+    paths = [file for file, _ in rows] or loose
     if not paths:
         raise ValueError(f"{root} holds no images. Their endings may be {' '.join(sorted(ENDINGS))}.")
     return Images(paths, [label for _, label in rows] or None, size, **options)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from canter.core import batches
@@ -104,9 +103,8 @@ def of_model(result: Any, rows: int | None) -> Loss:
 
 
 def _sum_of_losses(losses: Mapping[str, Tensor]) -> Tensor:
-    others = [name for name in losses if "loss" not in name]
-    constant = [name for name in others if not losses[name].requires_grad]
-    if constant and len(others) < len(losses) and torch.is_grad_enabled():
+    constant = [name for name, value in losses.items() if "loss" not in name and not value.requires_grad]
+    if constant and any(value.requires_grad for value in losses.values()):
         raise ValueError(
             f"The model returned a dict of losses to add up, but {constant[0]!r} has no gradient and is not named as a "
             'loss. Return the sum to train under "loss", and the rest are only logged.'

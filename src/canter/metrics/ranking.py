@@ -59,7 +59,8 @@ class Ranking(Whole):
             truth = (classes.labels[:, None] == torch.arange(count)) & (classes.labels != IGNORED)[:, None]
             columns = [scores, truth, classes.counts().double()[:, None].expand_as(scores)]
             if count == 2:  # as in scikit-learn, the second of two classes is the "yes"
-                columns = [scores[:, 1:] - scores[:, :1], truth[:, 1:], columns[2][:, 1:]]
+                yes = scores[:, 1:] if are_probabilities else scores[:, 1:] - scores[:, :1]
+                columns = [yes, truth[:, 1:], columns[2][:, 1:]]
         if classes.stray is not None and classes.stray:
             raise ValueError(f"{name} {classes.complaint}")
         return columns[0], columns[1], columns[2]

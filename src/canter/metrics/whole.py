@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from canter.core import batches, nested
+from canter.losses import criterion
 from canter.losses.criterion import ClassFacts
 from canter.metrics.foreign import named_floats
 
@@ -42,7 +44,9 @@ class Whole:
     def compute(self, parts: list[Part], facts: ClassFacts, name: str) -> Any:
         output, target, weights = _joined(parts)
         keywords = {} if weights is None or self.weights_name is None else {self.weights_name: weights}
-        return self.fn(*((target, output) if self.target_first else (output, target)), **keywords)
+        if self.target_first:
+            return self.fn(target, output, **keywords)
+        return criterion.call(partial(self.fn, **keywords), output, target)[0]  # it pairs outputs N×1 with targets N
 
 
 def _parameters(fn: Callable[..., Any]) -> list[str]:

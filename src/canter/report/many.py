@@ -65,7 +65,10 @@ def _against_settings(found: Collection) -> str:
         axes.plot(x, mean, "o-", color=_BLUE, markersize=4)
         _leave_out_the_far(axes, [run.record[name] for runs in groups for run in runs])
         charts.append(page.chart(f"{name} by {setting}", figure))
-    note = "A dot for each run, but for those far off. The line is the best setting that has this value, and the band spans its runs."
+    note = (
+        "A dot for each run, but for those far off. The line is the best setting that has this value, and the band "
+        "spans its runs."
+    )
     return f'<h2>By setting</h2><p>{note}</p><div class="charts">{"".join(charts)}</div>' if charts else ""
 
 

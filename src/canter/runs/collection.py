@@ -42,11 +42,20 @@ def read(folder: Path) -> Collection:
     is_a_sweep = bool(views) and all(view.sweep for view in views.values())
     runs = [_entry(name, view, is_a_sweep) for name, view in views.items()]
     by_setting: dict[str, Setting] = {}
-    planned = max((view.sweep["runs"] for view in views.values()), default=0) if is_a_sweep else 0
-    for run in runs if is_a_sweep else ():
-        key = json.dumps([run.name.rpartition("/")[0], run.settings], sort_keys=True)
-        by_setting.setdefault(key, Setting(run.settings, [], planned)).runs.append(run)
+    if is_a_sweep:
+        planned: dict[str, int] = {}  # the runs of a setting, by the sweep's folder
+        for name, view in views.items():
+            planned[_parent(name)] = max(planned.get(_parent(name), 0), view.sweep["runs"])
+        for run in runs:
+            if len(planned) > 1:
+                run.settings = {"sweep folder": _parent(run.name)} | run.settings
+            key = json.dumps(run.settings, sort_keys=True)
+            by_setting.setdefault(key, Setting(run.settings, [], planned[_parent(run.name)])).runs.append(run)
     return Collection(folder, ranking.by_figure(runs + damaged), views, ranking.best_first(list(by_setting.values())))
+
+
+def _parent(name: str) -> str:
+    return name.rpartition("/")[0] or "."
 
 
 def _entry(name: str, view: RunView, is_a_sweep: bool) -> Entry:

@@ -57,7 +57,7 @@ class Script:
         self._accepted: Changes = {}  # changes to the job, which take effect when the script has caught up
         self._last_end: tuple[End, Settings] | None = None  # how the last fit left the trainer
         self._edits_before_fit: Settings | None = None
-        self.last_fit_raised = False
+        self._last_fit_raised = False
         self._validation: dict[str, Any] = {}  # the latest validation data, where no checksum can see into it
 
     @property
@@ -242,7 +242,7 @@ class Script:
         fits = self.fits
         if self.writer.run is None:
             return False
-        is_retried = self.last_fit_raised and bool(fits) and not job.stage_changes(fits[-1].stage, stage)
+        is_retried = self._last_fit_raised and bool(fits) and not job.stage_changes(fits[-1].stage, stage)
         if resumed or is_retried:
             fits[-1].stage = stage
             return False
@@ -257,7 +257,8 @@ class Script:
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """Around a fit's loop."""
-        self.weights, self.last_fit_raised = "own", True
+        self.weights = "own"
+        self._last_fit_raised = self.staging.is_cut_short = True  # until it has ended otherwise
         try:
             yield
         except GeneratorExit:  # see `note_left_early`
@@ -266,7 +267,11 @@ class Script:
             self.note_end()
             raise
         self.note_end()
-        self.has_finished_a_fit, self.last_fit_raised = True, False
+        self._note_finished()
+
+    def _note_finished(self) -> None:
+        self.has_finished_a_fit = True
+        self._last_fit_raised = self.staging.is_cut_short = False
 
     @contextmanager
     def counting_steps(self) -> Iterator[None]:
@@ -298,7 +303,7 @@ class Script:
         """The caller of `iterate` has left its loop, and the state at its last record has been saved."""
         if self._last_end is not None:
             self._last_end[0].save = self.writer.newest
-        self.has_finished_a_fit, self.last_fit_raised = True, False
+        self._note_finished()
 
 
 def _find_first(fits: Calls, stage: Settings, accepting: bool) -> int:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -57,8 +58,15 @@ def seeds_of(seeds: Any) -> list[int]:
 
 def labelled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """As JSON."""
-    plain = {name: value.item() if getattr(value, "shape", None) == () else value for name, value in settings.items()}
-    return {name: value.name if isinstance(value, Enum) else job.label(value) for name, value in plain.items()}
+    return {name: _label(value) for name, value in settings.items()}
+
+
+def _label(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, partial) and value.args:
+        return f"{job.label(value)} of {job.label(value.args)}"
+    return job.label(value.item() if getattr(value, "shape", None) == () else value)
 
 
 def name_of(settings: Mapping[str, Any]) -> str:

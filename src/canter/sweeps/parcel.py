@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter.data.cache.identity import Identity
 from canter.data.columns import as_tensor
 
 LARGE = 1 << 18  # bytes
@@ -19,8 +20,10 @@ _IN_NUMPY = (
 
 
 class Parcel:
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: Any, is_a_copy: bool = False) -> None:
         self.content = content
+        # A worker gets a new copy for each run. In the sweep's own process, the data's generators are put back.
+        self.rewind = Identity(None if is_a_copy else content, reads_arrays=False).remember_generators()
         self.packed: tuple[bytes, list[np.ndarray]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,4 +64,4 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _unpack(packed: bytes, arrays: list[np.ndarray]) -> Parcel:
-    return Parcel(_Unpacker(packed, arrays).load())
+    return Parcel(_Unpacker(packed, arrays).load(), is_a_copy=True)

@@ -132,7 +132,9 @@ class SweepResult:
             output, index = _applied(apply, trainer.predict(replace(held_out, weights=None))), np.array(held_out.subset)
             tensors = [_as_floats(tensor) for tensor in nested.tensors(output)]
             if not all(tensor.shape[:1] == (len(index),) for tensor in tensors):
-                raise ValueError("Out-of-fold predictions need outputs of one shape for each row. Use trainers().")
+                raise ValueError(
+                    "Out-of-fold predictions need outputs of one shape for each row. Pick them with apply=."
+                )
             totals = totals or [tensor.new_zeros(len(counts), *tensor.shape[1:]) for tensor in tensors]
             for total, tensor in zip([*totals, counts], [*tensors, torch.ones(len(index))]):
                 total.index_add_(0, torch.from_numpy(index), tensor)
@@ -171,7 +173,11 @@ class SweepResult:
 
 
 def _applied(apply: Callable[[Any], Any] | None, output: Any) -> Any:
-    return output if apply is None else apply(output)
+    if apply is not None:
+        return apply(output)
+    if isinstance(output, Mapping) and "loss" in output:  # a model that is given labels may add each batch's loss
+        return {name: value for name, value in output.items() if name != "loss"}
+    return output
 
 
 def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
@@ -182,8 +188,6 @@ def _mean(outputs: Iterator[Any]) -> Any:
     first, count = next(outputs), 1
     totals = list(map(_as_floats, nested.tensors(first)))
     for output in outputs:
-        totals, count = (
-            [total + tensor for total, tensor in zip(totals, nested.tensors(output), strict=True)],
-            count + 1,
-        )
+        totals = [total + tensor for total, tensor in zip(totals, nested.tensors(output), strict=True)]
+        count += 1
     return nested.with_tensors(first, [total / count for total in totals])

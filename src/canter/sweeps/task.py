@@ -15,7 +15,7 @@ import torch
 
 from canter.core import seeds
 from canter.core.errors import RunError
-from canter.core.tensors import is_set
+from canter.core.tensors import is_set, running_statistics
 from canter.history.ranking import Entry
 from canter.history.records import History
 from canter.optim.joint import members
@@ -77,9 +77,8 @@ class Outcome:
         return History(json.loads(zlib.decompress(self.records)))
 
 
-_built: weakref.WeakValueDictionary[Any, Any] = (
-    weakref.WeakValueDictionary()
-)  # what builds have returned, while it lives
+# What builds have returned, for as long as it lives.
+_built: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def build(recipe: Recipe, task: Task) -> Trainer:
@@ -101,7 +100,7 @@ def _refuse_reuse(trainer: Trainer) -> None:
     optimizers = [each for optimizer in state.optimizers.values() for each in members(optimizer)]
     trained = [p for each in optimizers for p in parameters(each) if p.requires_grad and is_set(p) and p.numel()]
     parts: dict[str, list[Any]] = {
-        "model": [state.model, *(each for each in modules if next(each.parameters(), None) is not None)],
+        "model": [state.model, *(each for each in modules if _learns(each))],
         "optimizer": optimizers,
         "hook": trainer._parts.hooks.all,
     }
@@ -115,6 +114,10 @@ def _refuse_reuse(trainer: Trainer) -> None:
                 "optimizer and the hooks inside build. Use copy.deepcopy for a pretrained part."
             )
     _built.update({(kind, key): each for key, (kind, each) in found.items()})
+
+
+def _learns(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None or bool(running_statistics(module))
 
 
 def place(recipe: Recipe, task: Task) -> Run | None:
@@ -150,7 +153,10 @@ def run(recipe: Recipe, task: Task) -> tuple[Task, Outcome | None]:
         with _torch_settings(recipe, task.threads), seeds.borrowed(torch.device("cpu")):
             trainer, (train, val, options) = join(build(recipe, task), recipe, task), data_of(recipe, task)
             seeds.seed_all(task.seed)  # lazy layers make their weights from this
-            return task, _finished(trainer, trainer.fit(train, val, **options), task, keeps_model=recipe.run is None)
+            recipe.data.rewind()
+            history = trainer.fit(train, val, **options)
+            _refuse_longer_run(trainer, options, task)
+            return task, _finished(trainer, history, task, keeps_model=recipe.run is None)
     except (BadBuild, RunError):
         raise
     except Exception as error:
@@ -163,6 +169,16 @@ def run(recipe: Recipe, task: Task) -> tuple[Task, Outcome | None]:
         return task, None
     finally:
         print(end="", flush=True)  # a worker is ended without notice once its runs are done
+
+
+def _refuse_longer_run(trainer: Trainer, options: dict[str, Any], task: Task) -> None:
+    """Its figures would stand in the table for those of a shorter one."""
+    for total, done in {"epochs": trainer.epoch, "steps": trainer.step}.items():
+        if options.get(total) is not None and done > options[total]:
+            raise RunError(
+                f"The run {task.name} has already done {done} {total}, but the sweep asks for {options[total]}. "
+                "Choose a new run_dir."
+            )
 
 
 def _finished(trainer: Trainer, history: History, task: Task, keeps_model: bool) -> Outcome:
@@ -179,7 +195,7 @@ def _finished(trainer: Trainer, history: History, task: Task, keeps_model: bool)
 
 
 def failed(recipe: Recipe, task: Task, cause: str, details: str = "") -> Outcome:
-    """The run's folder says so too, even if `fit` never got as far as to make it."""
+    """The run's folder says so too, even if `fit` never got as far as to make it. A finished run stays finished."""
     if (where := place(recipe, task)) is not None:
         folder = Folder(where.path)
         with folder.held():
@@ -187,7 +203,9 @@ def failed(recipe: Recipe, task: Task, cause: str, details: str = "") -> Outcome
                 "plan": {"compiled": False, "reason": ""},
                 "best": {"name": None, "mode": "min", "records before": 0},
             }
-            folder.report(**blank | folder.status | {"state": "failed", "reason": cause, "sweep": _tag(recipe, task)})
+            failure = {"state": "failed", "reason": cause, "sweep": _tag(recipe, task)}
+            if folder.status.get("state") != "finished":
+                folder.report(**blank | folder.status | failure)
     return Outcome(task.entry(state="failed", error=cause), traceback=details)
 
 

@@ -65,7 +65,7 @@ def fill(dataset: Any, place: Any, workers: int, processes: int, bar: Bar) -> Ca
     if not len(dataset):
         raise ValueError("The data is empty: it has no rows.")
     with seeds.lock, seeds.borrowed(torch.device("cpu")):
-        filling = _Filling(dataset, workers or _cores() // processes, bar)
+        filling = _Filling(dataset, workers, processes, bar)
         if place is True:
             sample = filling.try_rows()
             return filling.into(InMemory(filling.expected_bytes(sample), processes), sample)
@@ -85,16 +85,11 @@ def _cores() -> int:
 
 
 class _Filling:
-    def __init__(self, dataset: Any, workers: int, bar: Bar) -> None:
-        self.dataset, self.chunks, self.rows, self.workers, self.bar = (
-            dataset,
-            _Chunks(dataset),
-            len(dataset),
-            workers,
-            bar,
-        )
+    def __init__(self, dataset: Any, workers: int, processes: int, bar: Bar) -> None:
+        self.dataset, self.chunks, self.rows, self.bar = dataset, _Chunks(dataset), len(dataset), bar
         self.tried = sorted({at * (self.rows - 1) // (_TRIED_ROWS - 1) for at in range(_TRIED_ROWS)})
         self.identity = Identity(dataset)
+        self.workers = workers or (0 if self.identity.holds_handles else _cores() // processes)
 
     def try_rows(self) -> Chunk:
         """A generator of the data set's own shows in its state, or in a row that comes out otherwise a second time."""

@@ -10,7 +10,7 @@ import stat
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,11 @@ _LONGEST_PATH = 4096
 class Identity(pickle.Pickler):
     """Pickling reaches all that an object holds. The bytes go into a hash, and are never loaded."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.hash = hashlib.sha256()
+    def __init__(self, dataset: Any, reads_arrays: bool = True) -> None:
+        self.hash, self.reads_arrays = hashlib.sha256(), reads_arrays
         self.texts: set[str] = set()  # any of which may be a path
         self.generators: list[Any] = []
+        self.holds_handles = False  # such as an open file, whose position forked processes would share
         super().__init__(types.SimpleNamespace(write=self.hash.update), protocol=5)
         self.dump(dataset)
 
@@ -51,7 +52,7 @@ class Identity(pickle.Pickler):
             try:
                 reduced = value.__reduce_ex__(5)
             except Exception:  # such as a lock or a connection
-                reduced = type(value).__name__
+                reduced, self.holds_handles = type(value).__name__, True
             if not isinstance(reduced, str):
                 return (
                     print,
@@ -67,18 +68,27 @@ class Identity(pickle.Pickler):
             self.generators.append(value)
             return "a generator"
         if isinstance(value, (os.PathLike, io.IOBase)) and not isinstance(value, (io.BytesIO, io.StringIO)):
+            self.holds_handles |= isinstance(value, io.IOBase)
             return str(os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "name", ""))
+        if not self.reads_arrays and isinstance(value, (np.ndarray, Tensor)):
+            return "an array"
         if isinstance(value, np.memmap) and value.filename:
             return [str(value.filename), value.offset, value.shape, value.strides, value[:1].tobytes()]
         if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
             return value.tolist()
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            sparse = value.detach().to_sparse_coo().coalesce()
+            return [tuple(value.shape), sparse.indices(), sparse.values()]
         if isinstance(value, Tensor):
-            dense = value.detach().cpu().to_dense().contiguous().reshape(-1)
+            dense = value.detach().cpu().contiguous().reshape(-1)
             return [str(value.dtype), tuple(value.shape), hashlib.sha256(dense.view(torch.uint8).numpy().data).digest()]
         if isinstance(value, types.CodeType):
-            return [value.co_code, value.co_consts, value.co_names]
+            constants = [repr(each) if each in (".", "..") else each for each in value.co_consts]  # no folders, in code
+            return [value.co_code, constants, value.co_names]
         if isinstance(value, types.ModuleType):
-            return value.__name__
+            is_own = value.__name__ != "__main__" and not _is_installed(value.__name__)
+            return [value.__name__, {k: v for k, v in vars(value).items() if is_own and not k.startswith("__")}]
+        self.texts.update(_texts_in_table(value) if self.reads_arrays else ())
         if isinstance(value, (staticmethod, classmethod, property)):
             return [getattr(value, "__func__", None) or getattr(value, "fget", None)]
         return self._of_code(value) if isinstance(value, (type, types.FunctionType)) else None
@@ -86,8 +96,7 @@ class Identity(pickle.Pickler):
     def _of_code(self, value: Any) -> list[Any]:
         """A library's is known by its name and version. The user's own is read, with the globals that it uses."""
         home = str(value.__module__)
-        file = getattr(sys.modules.get(home), "__file__", None)
-        is_installed = file.startswith(_INSTALLED) if file else home != "__main__" and home in sys.modules
+        is_installed = _is_installed(home)
         name = [value.__qualname__, str(getattr(sys.modules.get(home.partition(".")[0]), "__version__", ""))]
         if isinstance(value, type):
             own = {} if is_installed else vars(value)
@@ -109,11 +118,23 @@ class Identity(pickle.Pickler):
             [each.get_state().numpy() if type(each) is torch.Generator else each for each in self.generators]
         )
 
+    def remember_generators(self) -> Callable[[], None]:
+        """Returns a function that puts them back as they are now."""
+        cores = [getattr(each, "bit_generator", each) for each in self.generators]
+        states = [(each.get_state() if isinstance(each, torch.Generator) else each.__getstate__()) for each in cores]
+
+        def put_back() -> None:
+            for each, state in zip(cores, states):
+                set_state = each.set_state if isinstance(each, torch.Generator) else each.__setstate__
+                set_state(state)
+
+        return put_back
+
     def stamps(self, leaving_out: Path) -> Iterator[tuple[str, int, int]]:
         """The path, size and time of each file that it names, and of each one inside a folder that it names."""
         seen = {str(leaving_out)}
         for text in sorted(self.texts):
-            if text.strip("./\\") and len(text) < _LONGEST_PATH and "\0" not in text:
+            if text.strip("/\\") and len(text) < _LONGEST_PATH and "\0" not in text:
                 yield from _stamps(os.path.expanduser(text), seen)  # noqa: PTH111
 
     def key(self, cache: Path, written: Collection[str]) -> str:
@@ -122,6 +143,23 @@ class Identity(pickle.Pickler):
         for stamp in self.stamps(cache):
             total.update(b"" if stamp[0] in written else repr(stamp).encode())
         return total.hexdigest()
+
+
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None:
+        return module != "__main__" and module in sys.modules
+    return file.startswith(_INSTALLED) or module.partition(".")[0] == "canter"
+
+
+def _texts_in_table(value: Any) -> list[str]:
+    """Arrow, which pandas builds on, and polars pickle a column of text as one block of bytes."""
+    library, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    if library == "polars" and kind in ("DataFrame", "Series"):
+        columns = value.get_columns() if kind == "DataFrame" else [value]
+        return [text for column in columns if str(column.dtype) == "String" for text in column.drop_nulls()]
+    is_text = library == "pyarrow" and kind.endswith("Array") and str(value.type).endswith("string")
+    return value.drop_null().to_pylist() if is_text else []
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -135,9 +173,9 @@ def _stamps(path: str, seen: set[str]) -> Iterator[tuple[str, int, int]]:
         status = os.stat(path)  # noqa: PTH116  (a Path for each of a million files would take longer than the call)
         if not stat.S_ISDIR(status.st_mode):
             yield path, status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
-        elif (real := os.path.realpath(path)) not in seen:
+        elif (real := os.path.realpath(path)) not in seen and not Path(path, "run.json").exists():  # nor a run's folder
             seen.add(real)
-            for inner in sorted(entry.path for entry in os.scandir(path)):
+            for inner in sorted(entry.path for entry in os.scandir(path) if entry.name != "__pycache__"):
                 yield from _stamps(inner, seen)
     except (OSError, UnicodeError):  # most texts are no paths
         return

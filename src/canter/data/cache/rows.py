@@ -1,5 +1,6 @@
 """Rows as bytes, and back. Each leaf of a row has a column: its bytes end to end, and what form each row's have."""
 
+import json
 import math
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from canter.core import nested
 from canter.data.collate import is_numbers
 from canter.data.columns import as_tensor, unmasked
 
@@ -23,14 +25,20 @@ def split(row: Any, leaves: list[Any]) -> Any:
     """Adds the row's leaves to the list, and returns its nesting, with None for each."""
     if isinstance(row, Mapping):
         return {key: split(item, leaves) for key, item in row.items()}
-    if isinstance(row, tuple) or (isinstance(row, list) and not is_numbers(row)):
+    if isinstance(row, tuple) or (isinstance(row, list) and not is_numbers(row) and not _is_words(row)):
         return _like(row, [split(item, leaves) for item in row])
     leaves.append(row)
     return None
 
 
 def _like(container: Any, items: list[Any]) -> Any:
-    return type(container)(*items) if hasattr(container, "_fields") else tuple(items)
+    return (
+        type(container)(*items) if hasattr(container, "_fields") else items if type(container) is list else tuple(items)
+    )
+
+
+def _is_words(leaf: Any) -> bool:
+    return isinstance(leaf, list) and bool(leaf) and all(isinstance(item, str) for item in leaf)
 
 
 def _fill(nesting: Any, leaves: Any) -> Any:
@@ -39,9 +47,16 @@ def _fill(nesting: Any, leaves: Any) -> Any:
     return next(leaves) if nesting is None else _like(nesting, [_fill(item, leaves) for item in nesting])
 
 
+def _in_tuples(nesting: Any) -> Any:
+    """As a batch of such rows has it. Among arrays, a list would be one."""
+    if isinstance(nesting, dict):
+        return {key: _in_tuples(item) for key, item in nesting.items()}
+    return nesting and _like(tuple(nesting) if type(nesting) is list else nesting, list(map(_in_tuples, nesting)))
+
+
 def _encode(leaf: Any) -> tuple[Form, bytes]:
-    if isinstance(leaf, (str, PathLike)):
-        text = str(fspath(leaf)).encode("utf-8", "surrogatepass")
+    if isinstance(leaf, (str, PathLike)) or _is_words(leaf):
+        text = json.dumps(leaf, default=fspath).encode()
         return ("text", "uint8", (len(text),)), text
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
         kind, tensor = "tensor", leaf.detach().cpu()
@@ -69,9 +84,10 @@ class Chunk:
         encoded = []
         for number, row in rows.items():
             leaves: list[Any] = []
-            if (found := split(_in_order(row, nesting), leaves)) != nesting:
+            if split(_in_order(row, nesting), leaves) != nesting:
                 raise ValueError(
-                    f"Rows in a cache must have the same parts, but row {number} is {found}, not {nesting}."
+                    f"Rows in a cache must have the same parts, but row {number} is {nested.sketch(row)}, unlike the "
+                    "first. A tensor, or a list of numbers or words, may differ in length: stack a list of tensors."
                 )
             encoded.append(list(map(_encode, leaves)))
         columns = list(zip(*encoded))
@@ -86,7 +102,7 @@ def _in_order(row: Any, nesting: Any) -> Any:
     """Its dicts have their keys in the order of the first row's."""
     if isinstance(row, Mapping) and isinstance(nesting, dict) and row.keys() == nesting.keys():
         return {key: _in_order(row[key], item) for key, item in nesting.items()}
-    if isinstance(row, tuple) and isinstance(nesting, tuple) and len(row) == len(nesting):
+    if type(row) is type(nesting) and isinstance(row, (tuple, list)) and len(row) == len(nesting):
         return _like(row, list(map(_in_order, row, nesting)))
     return row
 
@@ -122,7 +138,7 @@ class Column:
         start = number * size if self.is_even else self.starts[number]
         raw = np.array(self.data[start : start + size])  # a copy, which a collate function may write to
         if kind == "text":
-            return raw.tobytes().decode("utf-8", "surrogatepass")
+            return json.loads(raw.tobytes())
         tensor = (
             torch.from_numpy(raw).view(getattr(torch, dtype)) if size else torch.empty(0, dtype=getattr(torch, dtype))
         )
@@ -143,4 +159,4 @@ class CachedRows(Dataset[Any]):
     def arrays(self) -> Any:
         """The same rows as arrays, or None if they differ in form or hold text."""
         wholes = [column.whole(self.rows) for column in self.columns]
-        return None if any(each is None for each in wholes) else _fill(self.nesting, iter(wholes))
+        return None if any(each is None for each in wholes) else _fill(_in_tuples(self.nesting), iter(wholes))

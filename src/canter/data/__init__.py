@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from canter.data import classes, orders, subsets, weights
 from canter.data.cache.rows import CachedRows
-from canter.data.collate import collate
+from canter.data.collate import as_torch_does, collate
 from canter.data.columns import Columns, holds_arrays
 from canter.data.options import Batches, Precut, Splits
 from canter.data.rows import Arrays, Loading, Records, Rows
@@ -124,5 +124,6 @@ def _from_loader(loader: DataLoader[Any], context: Context) -> Source:
     order = orders.of_loader(loader, context)
     if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate:
         return Arrays(loader, context, order, Columns(loader.dataset, context.placement))
-    loading = Loading(loader.dataset, loader.collate_fn, init=loader.worker_init_fn)
+    is_stock = loader.collate_fn is default_collate and not loader.num_workers  # a worker stacks into shared memory
+    loading = Loading(loader.dataset, as_torch_does if is_stock else loader.collate_fn, init=loader.worker_init_fn)
     return Records(loader, context, order, loading, {name: getattr(loader, name) for name in _WORKER_SETTINGS})

@@ -26,6 +26,8 @@ def collate(rows: list[Any], pad: Any = None) -> Any:
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
     if not isinstance(first, (Tensor, np.ndarray, list)):
         return default_collate(rows) if isinstance(first, (Number, np.generic)) and not isinstance(first, str) else rows
+    if _are_like_arrays(rows) and _holds((stacked := _stacked(rows)).dtype, pad):
+        return stacked
     items = [row if isinstance(row, Tensor) else torch.from_numpy(np.array(unmasked(row, "A row"))) for row in rows]
     if any(item.dtype != items[0].dtype for item in items) or not _holds(items[0].dtype, pad):
         kinds = [item.dtype for item in items if item.numel()] or [items[0].dtype]  # an empty list has no type
@@ -43,6 +45,24 @@ def collate(rows: list[Any], pad: Any = None) -> Any:
             "Pad them with canter.Batches(rows, size, pad=0), or give it a collate function."
         )
     return pad_sequence(items, batch_first=True, padding_value=pad)
+
+
+def as_torch_does(rows: Any) -> Any:
+    """What `default_collate` gives. That makes a tensor of each NumPy row, which takes several times as long."""
+    if all(type(row) is tuple and len(row) == len(rows[0]) for row in rows):
+        return [as_torch_does(field) for field in zip(*rows)]
+    return _stacked(rows) if _are_like_arrays(rows) else default_collate(rows)
+
+
+def _are_like_arrays(rows: Any) -> bool:
+    first = rows[0]
+    if type(first) is not np.ndarray or first.dtype.kind not in "biuf" or not first.dtype.isnative:
+        return False
+    return all(type(row) is np.ndarray and row.shape == first.shape and row.dtype == first.dtype for row in rows)
+
+
+def _stacked(rows: Any) -> Tensor:
+    return torch.from_numpy(np.array(rows, order="C"))
 
 
 def _holds(dtype: torch.dtype, pad: Any) -> bool:

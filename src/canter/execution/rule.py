@@ -35,7 +35,7 @@ _WHOLE = {"eager": (150e-6, 9e-6, 1.0), "traced": (20e-6, 3.8e-6, 0.58), "native
 _GUARDS = 300e-6  # in each step of a graph, unless steps run back to back
 _PIECES = _WHOLE | {"traced": (600e-6, 7e-6, 0.7), "native": (600e-6, 5e-6, 0.5)}
 _BYTES, _FLOPS = 3.85e9, 65e9  # a second, on one thread
-# The seconds to build a graph, and those for each call in it. A process's first trace takes half a second more. That
+# The seconds to build a graph, and those for each call in it. A process's first trace takes a little longer. That
 # is left out, since later trainers of the same model start at once, and the rule may not ask whether there are any.
 _START = {"eager": (0.0, 0.0), "traced": (0.35, 0.002), "native": (6.0, 0.075)}
 _CHECKS = 15  # eager steps that take as long as a graph's first few checks

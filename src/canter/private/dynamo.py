@@ -23,9 +23,42 @@ def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
 
 _ADVICE = ("warning_once", "info_once")  # Hugging Face adds these to Logger; a graph need not repeat them
 
+# Parts of torch that do nothing while Dynamo captures for canter. All but the first are merely slow: with what they
+# import, they would take half of a small model's start.
+_LEFT_OUT = (
+    # A check for AOTAutograd, which cannot differentiate in a tensor that the code itself has marked.
+    "_dynamo.output_graph.OutputGraph._check_requires_grad_intermediate_outputs",
+    # Whether the backend is one of torch's own.
+    "_dynamo.lookup_backend",
+    "_dynamo.convert_frame._is_registered_backend",
+    # For merging like parts of a graph, and for `torch.export`.
+    "_dynamo.graph_region_tracker.InputPickler",
+    "_dynamo.output_graph.OutputGraph.get_replayed_side_effect_source_refs",
+    # For the log: the full names of functions, and which files to leave out of a stack.
+    "_dynamo.symbolic_convert.get_funcname",
+    "_dynamo.output_graph.uninteresting_files",
+    "fx.experimental.symbolic_shapes.uninteresting_files",
+)
 
-def _idle(*args: Any) -> None:
-    pass
+
+def _idle(*args: Any, **kwargs: Any) -> tuple[()]:
+    return ()
+
+
+_LAYER_SETTINGS = ("eps", "momentum", "p", "dropout", "label_smoothing")
+
+
+def _with_fixed_layer_settings(wrap_float: Callable[..., Any]) -> Callable[..., Any]:
+    """No graph can take these floats of torch's own layers as inputs. As constants, their guards are far quicker."""
+
+    def wrap(builder: Any, value: float) -> Any:
+        source = builder.source
+        is_a_setting = getattr(source, "member", None) in _LAYER_SETTINGS
+        is_fixed = is_a_setting and source.guard_source.is_unspecialized_builtin_nn_module()
+        with torch._dynamo.config.patch(specialize_float=is_fixed):
+            return wrap_float(builder, value)
+
+    return wrap
 
 
 class Guarded:
@@ -52,7 +85,7 @@ class Guarded:
                 "allow_rnn": True, "skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True,
                 "specialize_float": False, "recompile_limit": 64, "suppress_errors": False,
                 "record_runtime_overhead": False, "use_lamba_guard_for_object_aliasing": False,
-                "trace_autograd_ops": True,
+                "trace_autograd_ops": True, "use_graph_deduplication": False, "track_nodes_for_deduplication": False,
                 "ignore_logging_functions": {getattr(logging.Logger, name, None) for name in _ADVICE} - {None},
             }),
         ]  # fmt: skip
@@ -66,9 +99,11 @@ class Guarded:
             with ExitStack() as stack, tracing.quietly():
                 for config, values in self.settings:
                     stack.enter_context(config.patch(values))
-                # This check is for AOTAutograd, which cannot differentiate in a tensor that the code itself has marked.
-                check = "_check_requires_grad_intermediate_outputs"
-                stack.enter_context(patch.object(torch._dynamo.output_graph.OutputGraph, check, _idle, create=True))
+                for name in _LEFT_OUT:
+                    stack.enter_context(patch(f"torch.{name}", _idle, create=True))
+                builder = torch._dynamo.variables.builder.VariableBuilder
+                wrap_float = _with_fixed_layer_settings(builder.wrap_symfloat)
+                stack.enter_context(patch.object(builder, "wrap_symfloat", wrap_float))
                 return self.call(*args)
         finally:
             for name in self.recurrent:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from canter.data.options import Batches, Precut, Splits, standardize
     from canter.history.records import History
     from canter.hooks.base import Event, Hook
-    from canter.losses.criterion import per_row, summed
+    from canter.losses.declared import per_row, summed
     from canter.losses.objective import Loss, Objective, Phase
     from canter.lr_finder import find_lr
     from canter.runs.folder import Run, read_weights
@@ -26,7 +26,7 @@ __all__ = [
 
 # Names load on first use, so that `canter show` never imports torch.
 _HOMES = {
-    "losses.criterion": ["per_row", "summed"],
+    "losses.declared": ["per_row", "summed"],
     "data.options": ["Batches", "Precut", "Splits", "standardize"],
     "core.errors": ["CompileError", "ExportError", "NonFiniteError", "PeerError", "RunError"],
     "history.records": ["History"],

@@ -26,7 +26,7 @@ from canter.execution.reader import Reader, Validations
 from canter.history.records import Figures
 from canter.hooks.base import Hooks
 from canter.losses.carry import Carry
-from canter.losses.criterion import unwrapped
+from canter.losses.declared import unwrapped
 from canter.losses.function import LossFn
 from canter.losses.objective import Objective, Phase
 from canter.metrics.sums import MetricSums
@@ -147,9 +147,8 @@ class Parts:
             except (TypeError, ValueError) as error:
                 if not split:
                     raise
-                raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                    f"Split {split!r}: {error}"
-                ) from error
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"Split {split!r}: {error}") from error
         return sources
 
     def _bar(self, rows: int) -> Any:

@@ -49,6 +49,14 @@ def test_whole_weights_equal_repeated_rows(name, compile):
     assert weighted.plan.tier == TIER[compile] and not weighted.plan.refusal
 
 
+@pytest.mark.parametrize("turn", [lambda t: t.T, lambda t: t.permute(1, 0)])
+def test_a_transposed_square_is_not_taken_for_rows(turn, compile):
+    fitted = trainer(loss=lambda o, t: F.mse_loss(turn(o), turn(t)), compile=compile)
+    with pytest.raises(ValueError, match="which row each is of"):
+        fitted.fit(Batches((X, VALUES), 3, weights=W), epochs=1)
+    assert fitted.step == 0
+
+
 @pytest.mark.parametrize("loss", [F.cross_entropy, nn.CrossEntropyLoss(reduction="none"), canter.Objective(by_row)])
 @pytest.mark.parametrize("rows", [(X, Y), list(zip(X, Y))], ids=["arrays", "a list"])
 def test_they_follow_their_rows_through_a_shuffle_and_accumulation(loss, rows, compile):

@@ -14,7 +14,8 @@ from canter.data.cache.rows import CachedRows
 from canter.data.collate import as_torch_does, collate
 from canter.data.columns import Columns, holds_arrays
 from canter.data.options import Batches, Precut, Splits
-from canter.data.rows import Arrays, Loading, Records, Rows
+from canter.data.records import Loading, Records
+from canter.data.rows import Arrays, Rows
 from canter.data.source import Bar, Context, Source
 from canter.data.streams import Stream
 

@@ -76,9 +76,8 @@ class Placement:
 
 
 def is_array(value: Any) -> bool:
-    return (hasattr(value, "__array__") and (hasattr(value, "shape") or hasattr(value, "null_count"))) or _is_scipy(
-        value
-    )
+    is_dense = hasattr(value, "__array__") and (hasattr(value, "shape") or hasattr(value, "null_count"))
+    return is_dense or _is_scipy(value)
 
 
 def _is_scipy(value: Any) -> bool:

@@ -122,10 +122,8 @@ class Reader:
         return NotImplemented if call is None else self.graphs.run(call, sums is not None)
 
     def _best_tier(self, micro_batch: MicroBatch) -> str:
-        model, batches = (
-            self.phase.loss_fn.model,
-            (self.length or self.batches) * (self.validations.planned if self.validations else 1),
-        )
+        model, passes = self.phase.loss_fn.model, self.validations.planned if self.validations else 1
+        batches = (self.length or self.batches) * passes
         if batches < _FEW_BATCHES or has_lazy_layers(model):
             return "eager"
         if self.mode != "auto":

@@ -159,11 +159,8 @@ def _prepare(
     step_seeds = StepSeeds(parts.seed, parts.world.rank, lazy_seed if has_lazy_layers(state.model) else None)
     failures = Failures(eager, state.scaler, progress, state.plan)
     runner = Runner(eager, planner, failures, step_seeds, modes.lock(state.model), screen.status)
-    readers = parts.readers(
-        Validations(
-            parts.runs_alike * _validations(arguments, total, source, config), lambda: len(state.history.records)
-        )
-    )
+    planned = parts.runs_alike * _validations(arguments, total, source, config)
+    readers = parts.readers(Validations(planned, so_far=lambda: len(state.history.records)))
     for close in (runner.close, *(reader.close for reader in readers)):
         until_the_end.callback(close)
 

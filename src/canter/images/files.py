@@ -98,7 +98,8 @@ def _reason(error: Exception) -> str:
 
 def _refusal(faults: dict[str, str], files: int) -> ValueError:
     lines = [printable(f"  {path}: {why}") for path, why in list(faults.items())[:_LISTED]]
-    lines += [f"  and {len(faults) - _LISTED:,} more"] * (len(faults) > _LISTED)
+    if len(faults) > _LISTED:
+        lines.append(f"  and {len(faults) - _LISTED:,} more")
     first = f"{len(faults):,} of {files:,} image files cannot be read. Mend or remove them, or pass skip_broken=True."
     return ValueError("\n".join([first, *lines]))
 
@@ -115,7 +116,7 @@ def _numbered(labels: Iterable[str], classes: list[str]) -> list[int]:
     try:
         return [numbers[_composed(label)] for label in labels]
     except KeyError as error:
-        known = ", ".join(classes[:_LISTED]) + ", …" * (len(classes) > _LISTED)
+        known = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
         raise ValueError(f"The images have the class {error}, which is not among these: {known}.") from None
 
 
@@ -152,7 +153,10 @@ def _files(folder: str, above: set[str]) -> Iterator[str]:
     """`above` are the folders that it lies in, to which a link may lead back."""
     if (real := os.path.realpath(folder)) not in above:
         for entry in _entries(folder):
-            yield from _files(entry.path, above | {real}) if entry.is_dir() else [entry.path] * _is_image(entry)
+            if entry.is_dir():
+                yield from _files(entry.path, above | {real})
+            elif _is_image(entry):
+                yield entry.path
 
 
 def from_table(

@@ -49,8 +49,9 @@ def save_mistakes(trainer: Trainer, data: Any, path: str | PathLike[str], count:
             images = _images(trainer, micro_batch, None)
             errors, targets, guesses = _errors(executor.forward(micro_batch, with_loss=True), len(images))
             for row in errors.nan_to_num(math.inf).topk(min(count, len(errors))).indices.tolist():
-                caption = f"{_caption(targets[row], names)}\n→ {_caption(guesses[row], names)}"
-                worst += [(float(errors[row]), first + row, caption, images[row].clone())] * bool(errors[row] != 0)
+                if errors[row] != 0:
+                    caption = f"{_caption(targets[row], names)}\n→ {_caption(guesses[row], names)}"
+                    worst.append((float(errors[row]), first + row, caption, images[row].clone()))
             worst, first = sorted(worst, key=lambda each: -each[0])[:count], first + len(images)
     _draw([image for *_, image in worst], [caption for _, _, caption, _ in worst], path)
     return [row for _, row, _, _ in worst]
@@ -115,7 +116,8 @@ def _draw(images: list[Tensor], captions: list[str], path: str | PathLike[str]) 
     columns = min(_COLUMNS, max(1, len(images)))
     rows = max(1, math.ceil(len(images) / columns))
     figure = Figure(figsize=(1.4 * columns, 1.75 * rows), layout="constrained")
-    low, high = (float(pick((pick(each.aminmax()) for each in images), default=0)) for pick in (min, max))
+    low = min((float(image.min()) for image in images), default=0)
+    high = max((float(image.max()) for image in images), default=0)
     for at, (image, caption) in enumerate(zip(images, captions), start=1):
         axes = figure.add_subplot(rows, columns, at)
         axes.imshow(((image - low) / (high - low or 1)).clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0).numpy())

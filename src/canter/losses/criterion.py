@@ -7,7 +7,6 @@ have weights, each torch loss takes them in.
 """
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,48 +20,6 @@ from canter.core.errors import call_user
 from canter.losses import torch_losses
 from canter.losses import weights as weighted
 from canter.losses.torch_losses import IGNORED, Arguments, LabelRange, paired
-
-Criterion = Callable[[Any, Any], Tensor]
-
-
-@dataclass(frozen=True)
-class Summed:
-    criterion: Criterion
-
-    def saved_label(self) -> tuple[str, dict[str, Any]]:
-        return "Summed", {"criterion": self.criterion}
-
-    def __call__(self, output: Any, target: Any) -> Tensor:
-        return self.criterion(output, target)
-
-
-@dataclass(frozen=True)
-class PerRow:
-    criterion: Criterion
-
-    def saved_label(self) -> tuple[str, dict[str, Any]]:
-        return "PerRow", {"criterion": self.criterion}
-
-
-def summed(criterion: Criterion) -> Summed:
-    """Declare that a criterion of your own returns a sum over the batch. torch's losses need no declaration."""
-    return Summed(_checked(criterion, "summed"))
-
-
-def per_row(criterion: Criterion) -> PerRow:
-    """Divide a criterion's sum, or the sum of its values for each row, by the rows. A torch mean stays as it is."""
-    return PerRow(_checked(criterion, "per_row"))
-
-
-def _checked(criterion: Any, taker: str) -> Criterion:
-    if isinstance(criterion, type) or not callable(criterion):
-        raise TypeError(f"canter.{taker} takes a criterion (output, target), but it was given {criterion!r}.")
-    return criterion
-
-
-def unwrapped(loss: Any) -> Any:
-    """The user's own criterion, without what declares it a sum."""
-    return unwrapped(loss.criterion) if isinstance(loss, (Summed, PerRow)) else loss
 
 
 @dataclass
@@ -130,6 +87,7 @@ class Findings:
         self.output, self.target, self.weights = output, target, weights
         # With weights: all that comes from the rows by some other way than a weighted torch loss.
         self.unweighted = [] if weights is None else nested.tensors((output, target))
+        self.has_transposed = False  # any of those, so that the rows may no longer come first
         self.facts = ClassFacts(ranges=ranges)
         self.terms: list[Term] = []
         # A tensor is the "target" or the "output" in another shape or type; the output's "sigmoid" or
@@ -219,6 +177,8 @@ def _other_operation(findings: Findings, func: Any, args: Any, kwargs: dict[str,
     if findings.weights is not None and findings.is_unweighted([*args, *kwargs.values()]):
         made = args[0] if func is Tensor.__setitem__ else result
         findings.unweighted.extend(made if isinstance(made, (tuple, list)) else [made])
+        if not torch.compiler.is_dynamo_compiling():  # a graph's first step is run eagerly too
+            findings.has_transposed |= weighted.transposes(func)
     if not args:
         return result
     role, term = _role_after(findings, func, args, result), _term_after(findings, func, args, kwargs, result)
@@ -283,7 +243,8 @@ def _loss(findings: Findings, loss: Any, given: Arguments) -> Tensor:
     reduction = torch_losses.reduction(arguments)
     try:
         if findings.weights is not None and reduction != "none":
-            result, count = weighted.torch_loss(loss, arguments, findings.weights, on_the_target, ranges)
+            order = "the target's" if on_the_target else "unknown" if findings.has_transposed else "rows first"
+            result, count = weighted.torch_loss(loss, arguments, findings.weights, order, ranges)
         else:
             result = call_user(loss, **arguments)
             count = None if reduction in ("sum", "none") else torch_losses.count(loss, arguments, ranges)

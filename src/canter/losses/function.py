@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from canter.core import batches, nested
 from canter.core.batches import MicroBatch
 from canter.core.errors import call_user
-from canter.losses import carry, criterion, results, tokens
+from canter.losses import carry, criterion, declared, results, tokens
 from canter.losses import weights as weighted
 from canter.losses.criterion import ClassFacts
 from canter.losses.objective import Loss, Objective, has_carry
@@ -24,14 +24,14 @@ class LossFn:
 
     def __init__(self, model: nn.Module, loss: Any, preprocess: Any) -> None:
         if isinstance(loss, type) or not (
-            loss is None or callable(loss) or isinstance(loss, (Objective, criterion.PerRow))
+            loss is None or callable(loss) or isinstance(loss, (Objective, declared.PerRow))
         ):
             raise TypeError(
                 "loss must be a criterion such as F.cross_entropy or nn.MSELoss(), a canter.Objective, "
                 f"a dict of canter.Phase, or None, but it is {loss!r}."
             )
         self.model, self.loss, self.preprocess = model, loss, preprocess
-        self.criterion = criterion.unwrapped(loss)
+        self.criterion = declared.unwrapped(loss)
         self.ranges: tuple[LabelRange, ...] = ()  # of the labels that the latest fit was given
         self.augment: Functions | None = None  # of that fit's training data
         self.by_row = False  # that fit's rows had weights, so the loss may be one value for each row
@@ -156,14 +156,14 @@ class LossFn:
         target = batches.target_of(batch)
         weights = micro_batch.weights
         loss, found = criterion.call(self.criterion, output, target, self.ranges if training else (), weights)
-        term, divides = found.term(loss), isinstance(self.loss, criterion.PerRow)
-        is_mean = term is not None and not term.summed and not isinstance(self.loss, criterion.Summed)
+        term, divides = found.term(loss), isinstance(self.loss, declared.PerRow)
+        is_mean = term is not None and not term.summed and not isinstance(self.loss, declared.Summed)
         if term is not None and is_mean and (term.direct or not divides):
             return LossOutput(loss, term.count, output, target, facts=found.facts)
 
         rows = batches.rows_for_loss(micro_batch)
         count = rows if weights is None else weights.sum()
-        summed = term is not None or isinstance(self.loss, criterion.Summed)
+        summed = term is not None or isinstance(self.loss, declared.Summed)
         if (divides or self.by_row or weights is not None) and weighted.has_rows(loss, rows):
             if summed or divides:
                 loss = loss.sum() if weights is None else weighted.total(loss, weights).to(loss.dtype)

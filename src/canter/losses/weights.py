@@ -11,6 +11,13 @@ from canter.losses import torch_losses
 from canter.losses.torch_losses import Arguments, LabelRange
 
 ADVICE = 'Return one value for each row, as reduction="none" does.'
+_TRANSPOSES = ("t", "T", "mT", "transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "einsum")
+
+
+def transposes(func: Any) -> bool:
+    """Of what a torch function mode is given, which for `.T` is the attribute's getter."""
+    named = func.__self__ if getattr(func, "__name__", "") == "__get__" else func
+    return getattr(named, "__name__", "") in _TRANSPOSES
 
 
 def total(values: Tensor, weights: Tensor) -> Tensor:
@@ -32,16 +39,21 @@ def mean(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def torch_loss(
-    loss: Any, arguments: Arguments, weights: Tensor, on_the_target: bool, ranges: tuple[LabelRange, ...]
+    loss: Any, arguments: Arguments, weights: Tensor, order: str, ranges: tuple[LabelRange, ...]
 ) -> tuple[Tensor, Tensor | None]:
     """One of torch's losses under row weights, and what it is a mean over. A sum is over nothing.
 
-    `on_the_target`: its labels are the batch's, in their order, so they lie row after row whatever their shape.
+    `order` is that of its labels: "the target's", which lie row after row whatever their shape; "rows first", where
+    the criterion has transposed nothing; or "unknown".
     """
     how, rows = torch_losses.reduction(arguments), weights.shape[0]
     unreduced = {name: value for name, value in arguments.items() if name not in ("size_average", "reduce")}
     each = call_user(loss, **unreduced | {"reduction": "none"})
-    if not (has_rows(each, rows) or (on_the_target and each.numel() % rows == 0) or rows == 1):
+    if order == "the target's":
+        rows_are_known = each.numel() % rows == 0
+    else:
+        rows_are_known = has_rows(each, rows) and (order == "rows first" or rows not in each.shape[1:])
+    if not rows_are_known and rows > 1:
         raise ValueError(
             f"The batch has {rows} weighted rows, but {loss.__name__} was given {tuple(each.shape)} things to compare, "
             f"so canter cannot tell which row each is of. {ADVICE}"

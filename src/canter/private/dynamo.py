@@ -23,6 +23,7 @@ def mark_sizes(tensor: Tensor, varying: Sequence[int]) -> None:
 
 _ADVICE = ("warning_once", "info_once")  # Hugging Face adds these to Logger; a graph need not repeat them
 
+_LAYER_SETTINGS = ("eps", "momentum", "p", "dropout", "label_smoothing")
 # Parts of torch that do nothing while Dynamo captures for canter. All but the first are merely slow: with what they
 # import, they would take half of a small model's start.
 _LEFT_OUT = (
@@ -43,9 +44,6 @@ _LEFT_OUT = (
 
 def _idle(*args: Any, **kwargs: Any) -> tuple[()]:
     return ()
-
-
-_LAYER_SETTINGS = ("eps", "momentum", "p", "dropout", "label_smoothing")
 
 
 def _with_fixed_layer_settings(wrap_float: Callable[..., Any]) -> Callable[..., Any]:

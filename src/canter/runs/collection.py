@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from canter.core.errors import RunError
 from canter.history import ranking
@@ -60,9 +61,8 @@ def _parent(name: str) -> str:
 
 def _entry(name: str, view: RunView, is_a_sweep: bool) -> Entry:
     own = {key: value for key, value in view.settings.items() if not key.startswith("data.")}
-    settings, fold, seed = (
-        (view.sweep[key] for key in ("settings", "fold", "seed")) if is_a_sweep else (own, None, None)
-    )
+    about: dict[str, Any] = view.sweep if is_a_sweep else {"settings": own, "fold": None, "seed": None}
+    error = view.reason if view.state == "failed" else ""
     record = view.history.best or (view.history.records or [{}])[-1]
     deciding = (view.best_by, view.best_sign) if view.best_by else ("train/loss", 1)
-    return Entry(settings, fold, seed, name, view.state, view.reason * (view.state == "failed"), record, deciding)
+    return Entry(about["settings"], about["fold"], about["seed"], name, view.state, error, record, deciding)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from canter.core import nested
 from canter.core.errors import RunError
 from canter.data import fingerprint
-from canter.losses.criterion import PerRow, Summed
+from canter.losses.declared import PerRow, Summed
 from canter.losses.objective import Objective, Phase, setting_prefix
 from canter.optim.joint import AnyOptimizer, name_of
 from canter.private.eager import COMPILED_CHILD, plain_name

@@ -71,12 +71,8 @@ class Script:
         saved = saves.read(path, self.world, split=self.sharded)
         is_of_a_stage = f"{stages.PREFIX}optimizer" in saved["stage"]["settings"]
         for key, (then, now) in job.differences(saved["job"], self.job.describe()).items():
-            if (
-                key.endswith("optimizer")
-                and now is not None
-                and not is_of_a_stage
-                and not key.startswith(stages.PREFIX)
-            ):
+            is_own_optimizer = key.endswith("optimizer") and not key.startswith(stages.PREFIX)
+            if is_own_optimizer and now is not None and not is_of_a_stage:
                 raise RunError(
                     f"{path} was saved with {key} {then}, not {now}. For its weights alone, use load_weights."
                 )

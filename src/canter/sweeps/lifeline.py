@@ -34,4 +34,4 @@ def _watch(sweep_process: int, stop_line: Any) -> None:
             stopping.set()
             signal.raise_signal(signal.SIGTERM)
         time.sleep(_LOOK_EVERY)
-    os.kill(os.getpid(), signal.SIGKILL)  # so was the sweep. Its next run must find no folder held
+    os.kill(os.getpid(), signal.SIGKILL)  # the sweep is dead, and its next run must find no folder held

@@ -158,10 +158,10 @@ class SweepResult:
 
     def _rows(self) -> tuple[list[list[str]], list[str]]:
         rows = ranking.setting_rows([self._setting(at) for at in self._best_first(list(self._by_setting))])
-        more = len(rows) - 1 - _SHOWN_SETTINGS
-        return rows[: _SHOWN_SETTINGS + 1], [f"And {more:,} more settings."] * (more > 0) + ranking.remarks(
-            self._entries
-        )
+        more, remarks = len(rows) - 1 - _SHOWN_SETTINGS, ranking.remarks(self._entries)
+        if more > 0:
+            remarks.insert(0, f"And {more:,} more settings.")
+        return rows[: _SHOWN_SETTINGS + 1], remarks
 
     def __repr__(self) -> str:
         rows, remarks = self._rows()

@@ -172,9 +172,13 @@ def _run(recipe: Recipe, planned: list[Task], workers: int | None, shows: bool) 
     result, done, began, failures = SweepResult(recipe, planned), Progress(), time.monotonic(), 0
 
     def facts() -> list[str]:
-        left = (time.monotonic() - began) * (len(planned) - done.step) / max(1, done.step)
-        words = [f"{done.step:,}/{len(planned):,} runs"] + [f"{duration(left)} left"] * (0 < done.step < len(planned))
-        return words + [f"{failures:,} failed"] * (failures > 0)
+        words = [f"{done.step:,}/{len(planned):,} runs"]
+        if 0 < done.step < len(planned):
+            left = (time.monotonic() - began) * (len(planned) - done.step) / done.step
+            words.append(f"{duration(left)} left")
+        if failures:
+            words.append(f"{failures:,} failed")
+        return words
 
     screen = (display.choose() if shows else display.Display)(done, History(), lambda: None, facts)
     screen.total = len(planned)
@@ -185,9 +189,10 @@ def _run(recipe: Recipe, planned: list[Task], workers: int | None, shows: bool) 
                 continue
             result._add(task, outcome)
             done.finish_step(rows=0)
-            failures += bool(outcome.entry.error)
-            if outcome.entry.error and failures <= _SHOWN_FAILURES:
-                screen.note(f"{task.name} failed: {outcome.entry.error}")
+            if outcome.entry.error:
+                failures += 1
+                if failures <= _SHOWN_FAILURES:
+                    screen.note(f"{task.name} failed: {outcome.entry.error}")
             screen.update()
     for line in (f"{len(planned):,} runs in {duration(time.monotonic() - began)}.", *repr(result).splitlines()):
         screen.note(line)

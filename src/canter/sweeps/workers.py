@@ -25,9 +25,8 @@ def results(recipe: Recipe, tasks: list[Task], workers: int | None) -> Generator
         how = "generator_unordered" if backend.supports_return_generator else "list"
         yield from joblib.Parallel(workers or -1, return_as=how, batch_size=1)(_calls(recipe, tasks))
         return
-    side_by_side, in_turn = (
-        [task for task in tasks if (task.is_large and not workers) == each] for each in (False, True)
-    )
+    in_turn = [task for task in tasks if task.is_large and not workers]
+    side_by_side = [task for task in tasks if workers or not task.is_large]
     processes = min(workers or joblib.cpu_count(), len(side_by_side))
     if processes > 1:
         yield from _in_processes(recipe, side_by_side, processes)

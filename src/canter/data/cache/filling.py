@@ -20,7 +20,7 @@ from canter.data.cache import stores
 from canter.data.cache.identity import Identity
 from canter.data.cache.rows import CachedRows, Chunk, split
 from canter.data.cache.stores import InMemory, OnDisk, Store
-from canter.data.rows import as_is, load_rows
+from canter.data.records import as_is, load_rows
 from canter.data.source import Bar
 
 log = logging.getLogger("canter")

@@ -32,9 +32,9 @@ def split(row: Any, leaves: list[Any]) -> Any:
 
 
 def _like(container: Any, items: list[Any]) -> Any:
-    return (
-        type(container)(*items) if hasattr(container, "_fields") else items if type(container) is list else tuple(items)
-    )
+    if hasattr(container, "_fields"):
+        return type(container)(*items)
+    return items if type(container) is list else tuple(items)
 
 
 def _is_words(leaf: Any) -> bool:
@@ -139,9 +139,8 @@ class Column:
         raw = np.array(self.data[start : start + size])  # a copy, which a collate function may write to
         if kind == "text":
             return json.loads(raw.tobytes())
-        tensor = (
-            torch.from_numpy(raw).view(getattr(torch, dtype)) if size else torch.empty(0, dtype=getattr(torch, dtype))
-        )
+        element = getattr(torch, dtype)
+        tensor = torch.from_numpy(raw).view(element) if size else torch.empty(0, dtype=element)
         tensor = tensor.view(shape)
         return tensor if kind == "tensor" else tensor.numpy()[()] if kind == "array" else tensor.tolist()
 

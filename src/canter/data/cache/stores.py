@@ -118,10 +118,9 @@ class OnDisk(Store):
                 self._count(entry["rows"], forms, entry["sizes"])
             if self.is_finished:
                 return [path.stat().st_size for path in self.paths] == self.sizes
-            for path, size in zip(
-                [*self.paths, self.folder / INDEX], [*self.sizes, sum(len(line) + 1 for line in lines)]
-            ):
+            for path, size in zip(self.paths, self.sizes):
                 os.truncate(path, size)
+            os.truncate(self.folder / INDEX, sum(len(line) + 1 for line in lines))
         except (OSError, ValueError, KeyError, TypeError):
             return False
         return True

@@ -94,9 +94,8 @@ class ReadingGraphs:
         refuse_surroundings(self.config)
         dynamo.refuse_hidden_hooks([], [])
         varying = shapes.varying(now.memory, batch, now.batches)
-        if varying is None or (
-            sums is not None and (loss_fn.needs_eager_call or (loss_fn.carries and batch.carry is None))
-        ):
+        loss_is_not_ready = loss_fn.needs_eager_call or (loss_fn.carries and batch.carry is None)
+        if varying is None or (sums is not None and loss_is_not_ready):
             return None
         for tensor, dims in zip(nested.tensors(batch), varying):
             dynamo.mark_sizes(tensor, dims)

@@ -34,11 +34,8 @@ class Numbers:
         if values != self.values and self.view is not None:
             self.view[:] = values
         elif values != self.values:
-            self.tensor.copy_(
-                devices.send(
-                    torch.tensor(values, dtype=torch.float64, device="cpu"), self.tensor.device, self.tensor.dtype
-                )
-            )
+            on_host = torch.tensor(values, dtype=torch.float64, device="cpu")
+            self.tensor.copy_(devices.send(on_host, self.tensor.device, self.tensor.dtype))
         self.values = values
         return self.tensor
 

@@ -102,12 +102,16 @@ def sweeps(options):
 def memory(options):
     import canter
 
-    heads("This process's peak memory after a sweep of so many runs in it", "runs", "MB")
-    data = tuple(column[:512] for column in JOB.data())
-    for runs in (25, 100, 500):
-        grid = {"lr": np.geomspace(1e-4, 1e-2, runs // 5)}
-        result = canter.sweep(_build, data, grid=grid, folds=5, epochs=2, batch_size=64, workers=1, progress=False)
-        row(len(result.histories), peak_megabytes())
+    def noting_memory(lr):
+        peaks.append(peak_megabytes())
+        return _build(lr)
+
+    heads("Peak memory in the course of a sweep of 500 runs in this process", "runs", "MB")
+    data, grid, peaks = tuple(column[:512] for column in JOB.data()), {"lr": np.geomspace(1e-4, 1e-2, 100)}, []
+    canter.sweep(noting_memory, data, grid=grid, folds=5, epochs=2, batch_size=64, workers=1, progress=False)
+    after_each = [*peaks[-499:], peak_megabytes()]  # earlier builds were for the sweep's plan
+    for runs in (5, 100, 250, 500):
+        row(runs, after_each[runs - 1])
 
 
 if __name__ == "__main__":

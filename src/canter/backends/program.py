@@ -16,13 +16,13 @@ from canter.private.fx import Trace
 class Program:
     """Runs one graph of `trace`. The first `kept` inputs stay where they are from call to call, as weights do."""
 
-    def __init__(self, trace: Trace, kept: int, graph: fx.GraphModule | None = None) -> None:
-        """`graph` is a part of the trace's, if not all of it."""
+    def __init__(self, trace: Trace, kept: int, graph: fx.GraphModule | None = None, as_listing: bool = False) -> None:
+        """`graph` is a part of the trace's, if not all of it. `as_listing`: even if it was traced for Inductor."""
         graph = trace.graph if graph is None else graph
         self.trace = trace
         self.bind: Callable[..., Callable[..., Any]]  # given the kept tensors, it returns a function of the rest
         try:
-            if trace.native:
+            if trace.native and not as_listing:
                 with trace.compiling():
                     self.bind = partial(partial, inductor.build(graph, _stand_ins(graph, trace)))
                 self.scratch: list[Tensor] = graph.meta.get("scratch", [])

@@ -46,6 +46,16 @@ def test_the_model_without_its_loss(tier):
     assert f'test_pieces.py", line {hardest.__code__.co_firstlineno + 2}, in hardest' in fitted.plan.reason
 
 
+@pytest.mark.inductor
+def test_backward_gets_sizes_that_forward_took_from_the_data():
+    class Positive(nn.Module):
+        def forward(self, x):
+            return x + torch.cat([x[x[:, 0] > 0], x]).sin().sum(0) / 10
+
+    fitted = against_plain(mlp(Positive()), DATA, 8, loss=hardest, compile=True)
+    assert fitted.plan.compiled and "Graphs run the model" in fitted.plan.reason
+
+
 def tangent(a, b, x):
     with forward_ad.dual_level():
         y = forward_ad.unpack_dual(a(forward_ad.make_dual(x, torch.ones_like(x)))).tangent

@@ -130,7 +130,10 @@ class Halves(Program):
         # The caller may write to an output, so backward must not read that very memory.
         self.shared = [tracing.memory(output) in memories for output in trace.returned["forward"]["outputs"]]
         super().__init__(trace, kept, forward)
-        self.second = Program(trace, 0, backward) if any(self.outline.depends_on) else None
+        # Inductor cannot take a size that forward has worked out from the values in the batch, as after a mask.
+        sizes = [size for tensor in nested.tensors(list(map(value_of, saved))) for size in tensor.shape]
+        as_listing = any(map(tracing.depends_on_data, sizes))
+        self.second = Program(trace, 0, backward, as_listing) if any(self.outline.depends_on) else None
         self.run_second = None if self.second is None else self.second.bind()
 
     def split(self, returned: Sequence[Any]) -> tuple[dict[str, Any], Sequence[Any]]:

@@ -49,3 +49,14 @@ def test_a_classifier_that_settles_its_problem_type_in_its_first_call_compiles()
     model = hf.BertForSequenceClassification(hf.BertConfig(**SMALL))
     fitted = trainer(model, None, metrics={"a": canter.metrics.Accuracy()}, compile=True)
     assert 0 <= fitted.fit({"input_ids": IDS, "labels": IDS[:, 0] % 2}, epochs=1, batch_size=4)["train/a"][0] <= 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_predictions_leave_out_a_language_models_cache(compile, stream, builds):
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=11, n_positions=8, n_embd=8, n_layer=1, n_head=2)).eval()
+    ids = torch.randint(11, (80, 6))
+    found = canter.Trainer(model, compile=compile).predict({"input_ids": ids}, 2, stream=stream)
+    outputs = list(found) if stream else [found]
+    assert all(list(output) == ["logits"] for output in outputs)
+    torch.testing.assert_close(torch.cat([output.logits for output in outputs]), model(ids).logits)
+    assert bool(builds) == (compile is True)

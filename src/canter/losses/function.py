@@ -84,10 +84,7 @@ class LossFn:
         return self._call_model(inputs)
 
     def predict(self, inputs: Any) -> Any:
-        output = self.forward(inputs)
-        if getattr(output, "past_key_values", None) is not None:  # a language model's cache has no rows
-            return type(output)(**{key: value for key, value in output.items() if key != "past_key_values"})
-        return output
+        return tokens.without_cache(self.forward(inputs))
 
     def read_dtype(self) -> None:
         """The model may have been cast since the last call."""

@@ -8,9 +8,18 @@ from torch import Tensor, nn
 
 from canter.losses.torch_losses import IGNORED
 
+_CACHE_FIELDS = ("cache", "past_key_values", "cache_params")  # the name depends on the model and the release
 
-def is_hugging_face(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(module).__mro__)
+
+def is_hugging_face(thing: Any) -> bool:
+    return any(kind.__module__.startswith(("transformers.", "peft.")) for kind in type(thing).__mro__)
+
+
+def without_cache(output: Any) -> Any:
+    """A language model's output, less what it keeps for generating the next token. That is large, and has no rows."""
+    if not (isinstance(output, dict) and is_hugging_face(output) and any(key in _CACHE_FIELDS for key in output)):
+        return output
+    return type(output)(**{key: value for key, value in output.items() if key not in _CACHE_FIELDS})
 
 
 def shifted(labels: Tensor) -> Tensor:

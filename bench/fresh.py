@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch.nn.functional as F
 
@@ -41,6 +42,12 @@ def _first_step(label, how, device):
     began = time.perf_counter()
     trainer.fit(data, steps=1, batch_size=workload.batch)
     return time.perf_counter() - began
+
+
+def forget_peak():
+    """An earlier peak, as from reading the data, could hide that of what is to be measured."""
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_megabytes():

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from bench.fresh import peak_megabytes
+from bench.fresh import forget_peak, peak_megabytes
 from bench.job_list import JOBS
 from bench.loops import Terminal
 
@@ -203,6 +203,7 @@ if __name__ == "__main__":
     for name in ("torch._dynamo", *job.imports, *imports):
         importlib.import_module(name)
     train, val = job.splits()
+    forget_peak()
     began = time.perf_counter()
     with contextlib.redirect_stdout(Terminal()):
         results = [run(job, job.start(seed), train, val) for seed in range(job.repeats)]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import canter
+from bench.fresh import forget_peak
 from bench.timing import heads, interleave, row
 from bench.workloads import WORKLOADS
 from canter.runs.writer import RunWriter
@@ -62,7 +63,7 @@ def _large(options):
                 os.fsync(file.fileno())
             Path(folder, "new.pt").replace(Path(folder, "state.pt"))
 
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        forget_peak()
         before = _megabytes("VmRSS")
         trainer.save(Path(folder, "save"))
         extra = _megabytes("VmHWM") - before

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
 from bench import job_list, job_runs
-from bench.fresh import child, peak_megabytes
+from bench.fresh import child, forget_peak, peak_megabytes
 from bench.loops import Terminal
 from bench.timing import heads, row
 
@@ -108,6 +108,7 @@ def memory(options):
 
     heads("Peak memory in the course of a sweep of 500 runs in this process", "runs", "MB")
     data, grid, peaks = tuple(column[:512] for column in JOB.data()), {"lr": np.geomspace(1e-4, 1e-2, 100)}, []
+    forget_peak()
     canter.sweep(noting_memory, data, grid=grid, folds=5, epochs=2, batch_size=64, workers=1, progress=False)
     after_each = [*peaks[-499:], peak_megabytes()]  # earlier builds were for the sweep's plan
     for runs in (5, 100, 250, 500):

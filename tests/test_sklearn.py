@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -72,3 +73,19 @@ def test_builds_that_cannot_work():
 def test_an_optimizer_without_weight_decay():
     x, y = load_iris(return_X_y=True)
     assert Classifier(network, lr=0.01, batch_size=150, optimizer=torch.optim.Rprop).fit(x, y).score(x, y) > 0.9
+
+
+def test_an_optimizer_keeps_its_own_settings_or_is_refused():
+    x, y = load_iris(return_X_y=True)
+    plain, heavy = (partial(torch.optim.SGD, momentum=momentum) for momentum in (0, 0.9))
+    found = [Classifier(network, epochs=2, optimizer=each).fit(x, y).predict_proba(x) for each in (plain, heavy)]
+    assert not np.allclose(*found)
+    with pytest.raises(ValueError, match="Give weight_decay= to Classifier"):
+        Classifier(network, optimizer=partial(torch.optim.SGD, weight_decay=0.5)).fit(x, y)
+
+
+def test_a_regressor_with_more_outputs_than_columns_gives_no_prediction():
+    x, y = load_diabetes(return_X_y=True)
+    fitted = Regressor(lambda inputs, _: network(inputs, 2), epochs=1, loss=lambda o, t: (o[:, :1] - t).abs().mean())
+    with pytest.raises(ValueError, match=r"gives \[2\] for a row"):
+        fitted.fit(x, y).predict(x)

@@ -1,8 +1,10 @@
 """scikit-learn estimators that train a PyTorch module."""
 
 import inspect
+import math
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import cloudpickle
@@ -34,7 +36,7 @@ _trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers that a fi
 
 class _Estimator(BaseEstimator):
     """build                 `build(inputs, outputs, **keywords)` returns the module. `build__width=` sets a keyword.
-    optimizer             A class of `torch.optim`, which is given `lr` and `weight_decay`.
+    optimizer             A class of `torch.optim`, or a `partial` of one, which is given `lr` and `weight_decay`.
     loss, schedule, clip  As for `canter.Trainer`. A schedule must be one of `canter.schedules`, or a function.
     early_stopping        Hold out `validation_fraction` of the rows, stop after `patience` epochs that do not lower
                           their loss, and keep the best weights.
@@ -112,9 +114,7 @@ class _Estimator(BaseEstimator):
         with seeds.lock, seeds.borrowed(torch.device("cpu")):
             seeds.seed_all(seed)
             module = self._new_module(x.shape[1], outputs)
-            takes_decay = "weight_decay" in inspect.signature(self.optimizer).parameters
-            decay = {"weight_decay": self.weight_decay} if takes_decay or self.weight_decay else {}
-            optimizer = self.optimizer(module.parameters(), lr=self.lr, **decay)
+            optimizer = self._new_optimizer(module)
             trainer = Trainer(
                 module, self.loss or loss, optimizer, schedule=self.schedule, clip=self.clip, seed=seed,
                 hooks=[EarlyStop(patience=self.patience)] if self.early_stopping else [],
@@ -143,6 +143,14 @@ class _Estimator(BaseEstimator):
             )
         _trained.update(layers)
         return module
+
+    def _new_optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
+        for name in ("lr", "weight_decay"):
+            if isinstance(self.optimizer, partial) and name in self.optimizer.keywords:
+                raise ValueError(f"Give {name}= to {type(self).__name__}, which sets it, and not to the optimizer.")
+        takes_decay = "weight_decay" in inspect.signature(self.optimizer).parameters
+        decay = {"weight_decay": self.weight_decay} if takes_decay or self.weight_decay else {}
+        return self.optimizer(module.parameters(), lr=self.lr, **decay)
 
     def _split(self, rows: np.ndarray, classes: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
         if not 0 < self.validation_fraction < 1:
@@ -209,5 +217,11 @@ class Regressor(RegressorMixin, _Estimator):
         return self._fit(X, columns, columns.shape[1], sample_weight, F.mse_loss)
 
     def predict(self, X: Any) -> np.ndarray:
-        outputs = self._outputs(X).reshape(-1, *self.target_shape_)
+        outputs, columns = self._outputs(X), math.prod(self.target_shape_)
+        if math.prod(outputs.shape[1:]) != columns:
+            raise ValueError(
+                f"The module must give a value for each of the target's {columns} columns, as build's second "
+                f"argument says, but it gives {list(outputs.shape[1:])} for a row."
+            )
+        outputs = outputs.reshape(-1, *self.target_shape_)
         return (outputs.double() if outputs.dim() > 1 else outputs).numpy()  # scikit-learn wants float64 for several

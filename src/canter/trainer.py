@@ -272,7 +272,7 @@ class Trainer:
             source.start(0)
             first = source.take(1)[0] or source.spare()
             place = Path(path).expanduser().absolute()
-            parts.world.lead(lambda: export(parts.phases[0].loss_fn, chosen.of(first.batch), place))
+            parts.world.lead(lambda: export(parts.phases[0].loss_fn, chosen.of(first.batch), place, bool(inputs)))
 
     def _open_inputs(self, data: Any, batch_size: int | None, named: Any) -> tuple[Source, Inputs]:
         parts, loss_fn = self._parts, self._parts.phases[0].loss_fn

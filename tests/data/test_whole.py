@@ -42,12 +42,14 @@ def test_a_sparse_tensor_stays_sparse(tmp_path):
 
 
 MASKED = np.ma.masked_equal(Y.numpy(), 2)
+SHUFFLED = pd.DataFrame(X.numpy()).sample(frac=1, random_state=0)
 
 
 @pytest.mark.parametrize(
     ("train", "options", "words"),
     [
-        ((pd.DataFrame(X.numpy()).sample(frac=1, random_state=0), pd.Series(Y.numpy())), {}, "different orders"),
+        ((SHUFFLED, pd.Series(Y.numpy())), {}, "different orders"),
+        (canter.Batches((SHUFFLED, Y), 2, subset=pd.Series(Y.numpy()) > 0), {"batch_size": None}, "different orders"),
         ((X, MASKED), {}, r"data\[1\] has masked values"),
         ([(X, MASKED)], {"batch_size": None}, "masked"),
         ((X, pl.Series([None, *Y[1:].tolist()])), {}, "missing"),

@@ -125,6 +125,8 @@ def test_pictures_of_a_batch_and_of_the_mistakes(tmp_path):
     worst = images.save_mistakes(fitted, data, tmp_path / "new/mistakes.png", count=3)
     losses = nn.functional.cross_entropy(fitted.predict(data), torch.tensor(rows.targets), reduction="none")
     assert worst == losses.topk(3).indices.tolist()
+    later = canter.Batches(rows, 5, subset=range(6, len(rows)))
+    assert images.save_mistakes(fitted, later, tmp_path / "later.png", 2) == (losses[6:].topk(2).indices + 6).tolist()
     assert Image.open(tmp_path / "batch.png").width == 2 * Image.open(tmp_path / "new/mistakes.png").width
 
 

@@ -1,11 +1,13 @@
 """Hugging Face models: their own loss shows which label each logit is for."""
 
+import copy
 import math
 
+import peft
 import pytest
 import torch
 import transformers as hf
-from support import trainer
+from support import sgd, trainer
 
 import canter
 
@@ -60,3 +62,54 @@ def test_predictions_leave_out_a_language_models_cache(compile, stream, builds):
     assert all(list(output) == ["logits"] for output in outputs)
     torch.testing.assert_close(torch.cat([output.logits for output in outputs]), model(ids).logits)
     assert bool(builds) == (compile is True)
+
+
+def prompt_tuned():
+    labels = IDS.clone()
+    labels[:4, 2:] = -100
+    model = peft.get_peft_model(MODELS["llama"](), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    return model, {"input_ids": IDS, "labels": labels}
+
+
+def segmenter():
+    blocks = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1], "mlp_ratios": [1]}
+    config = hf.SegformerConfig(num_encoder_blocks=1, decoder_hidden_size=8, num_labels=3, **blocks)
+    labels = torch.randint(3, (8, 16, 16))
+    labels[:4, 2:] = config.semantic_loss_ignore_index
+    return hf.SegformerForSemanticSegmentation(config), {"pixel_values": torch.randn(8, 3, 16, 16), "labels": labels}
+
+
+def transcriber():
+    sizes = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 2}
+    model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **sizes, ctc_loss_reduction="sum"))
+    return model, {"input_values": torch.randn(8, 40), "labels": IDS}
+
+
+@pytest.mark.parametrize(
+    ("make", "compile"),
+    [(prompt_tuned, False), (segmenter, False), (segmenter, "traced"), (transcriber, False), (transcriber, "traced")],
+)
+def test_labels_that_the_logits_do_not_match_are_counted_by_the_torch_loss(make, compile):
+    model, data = make()
+    for module in model.modules():  # so that it trains without dropout, and with no statistics of a batch
+        module.train = lambda mode=True, module=module: module
+        module.training = False
+    twin = copy.deepcopy(model)
+    fitted = trainer(model, None, accumulate=2, compile=compile)
+    history = fitted.fit(data, epochs=3, batch_size=4, shuffle=False)
+    for reported in history["train/loss"]:
+        twin.zero_grad()
+        (loss := twin(**data).loss).backward()
+        sgd(twin).step()
+        assert reported == pytest.approx(loss.item() / (8 if make is transcriber else 1), rel=1e-3)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-3)
+    assert fitted.evaluate(data, 1)["loss"] == pytest.approx(fitted.evaluate(data, 8)["loss"], rel=1e-5)
+
+
+def test_an_export_takes_no_labels_unless_they_are_named(tmp_path):
+    model, data = MODELS["llama"]().eval(), {"input_ids": IDS, "labels": IDS}
+    canter.Trainer(model).export(tmp_path / "bare.pt2", data)
+    found = torch.export.load(tmp_path / "bare.pt2").module()(input_ids=IDS)
+    torch.testing.assert_close(found, {"logits": model(IDS).logits})
+    canter.Trainer(model).export(tmp_path / "named.pt2", data, inputs=list(data))
+    assert "loss" in torch.export.load(tmp_path / "named.pt2").module()(**data)

@@ -1,6 +1,7 @@
 """Metrics of all the rows at once, beside scikit-learn's."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -108,3 +109,9 @@ def test_too_many_rows_are_refused(monkeypatch):
     monkeypatch.setattr("canter.metrics.whole._MOST_HELD", 100)
     with pytest.raises(ValueError, match="train=False"):
         trainer(metrics=RANKING).fit(classes(), epochs=1, batch_size=4)
+
+
+@pytest.mark.parametrize("function", [sk.r2_score, partial(sk.r2_score, multioutput="variance_weighted")])
+def test_a_bare_function_of_scikit_learn_is_refused_since_it_takes_the_target_first(function):
+    with pytest.raises(TypeError, match="Wrap it in"):
+        trainer(metrics={"r2": function})

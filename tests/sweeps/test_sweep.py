@@ -66,6 +66,9 @@ def test_it_equals_the_loops_written_by_hand(is_saved, tmp_path):
     torch.testing.assert_close(result.predict(DATA, apply=lambda o: o.softmax(1)), outputs.softmax(2).mean(0))
     for fold, (_, held_out) in enumerate(pairs):
         torch.testing.assert_close(result.out_of_fold()[held_out], outputs[2 * fold : 2 * fold + 2, held_out].mean(0))
+    for average in (result.out_of_fold, lambda apply: result.predict(X, apply=apply)):
+        with pytest.raises(TypeError, match="hold a ndarray"):
+            average(apply=lambda o: o.numpy())
 
 
 @given(labels=st.lists(st.integers(0, 3), min_size=5, max_size=40), count=st.integers(2, 5), form=st.integers(0, 2))

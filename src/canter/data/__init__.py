@@ -85,7 +85,7 @@ def _from_rows(data: Any, options: Batches, context: Context) -> Source:
         raise TypeError(f"Batches takes arrays, a Dataset or a list of rows, but got a {type(rows).__name__}.")
     counted = rows if columns is None else columns
     measure = partial(_lengths, counted, options.lengths) if options.lengths is not None and context.shuffle else None
-    subset = None if options.subset is None else subsets.read(options.subset, len(counted))
+    subset = None if options.subset is None else subsets.read(options.subset, rows, len(counted))
     order = orders.Order(counted, options.size, context, options.drop_last and context.training, measure, subset=subset)
     source: Rows
     if columns is not None:

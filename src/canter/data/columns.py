@@ -311,3 +311,11 @@ def check_indexes(indexes: dict[str, Any]) -> None:
                 f"{names[0]} and {name} have the same pandas index in different orders. "
                 "Align them with y.loc[x.index], or pair them by position with y.to_numpy()."
             )
+
+
+def check_index_of(name: str, given: Any, rows: Any) -> None:
+    """`given` has a value for each row of the data."""
+    parts = rows.values() if isinstance(rows, Mapping) else rows if isinstance(rows, tuple) else (rows,)
+    tables = [each for each in parts if hasattr(each, "iloc")]
+    if tables and hasattr(given, "iloc"):
+        check_indexes({"The data": tables[0].index, name: given.index})

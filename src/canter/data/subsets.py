@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from canter.data.columns import check_index_of
 
-def read(given: Any, rows: int, name: str = "subset") -> Tensor:
+
+def read(given: Any, data: Any, rows: int, name: str = "subset") -> Tensor:
     """Row numbers, from row numbers or from a boolean for each row."""
     index = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
     if index.dtype == bool and index.shape == (rows,):
+        check_index_of(name, given, data)
         index = np.flatnonzero(index)
     if not index.size:
         raise ValueError(f"{name} has no rows.")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.data.columns import as_numbers, check_indexes
+from canter.data.columns import as_numbers, check_index_of
 
 
 def read(given: Any, rows: Any, count: int) -> Tensor:
@@ -26,7 +26,5 @@ def read(given: Any, rows: Any, count: int) -> Tensor:
             raise ValueError(f"The weight of row {row} {fault} ({weights[row]:g}). weights must be 0 or more.")
     if count and not weights.any():
         raise ValueError("All the weights are zero, so no row would count.")
-    tables = [each for each in (rows if isinstance(rows, tuple) else (rows,)) if hasattr(each, "iloc")]
-    if tables and hasattr(given, "iloc"):
-        check_indexes({"The data": tables[0].index, "weights": given.index})
+    check_index_of("weights", given, rows)
     return weights

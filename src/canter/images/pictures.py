@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -17,6 +17,7 @@ from canter.core.batches import MicroBatch
 from canter.core.errors import check_counts
 from canter.data import classes
 from canter.data.options import Batches
+from canter.data.rows import Rows
 from canter.data.source import Source
 from canter.losses.results import LossOutput
 from canter.metrics import labels
@@ -28,8 +29,8 @@ _MOST, _COLUMNS, _LONGEST_NAME = 256, 8, 18
 def save_batch(trainer: Trainer, data: Any, path: str | PathLike[str], count: int = 32) -> None:
     """Draw `count` rows of shuffled training data, with their labels."""
     images, captions, augment = [], [], data.augmentation() if isinstance(data, Batches) else None
-    with _reading(trainer, data, count, shuffle=True) as (micro_batches, names):
-        for micro_batch in micro_batches:
+    with _reading(trainer, data, count, shuffle=True) as (source, names):
+        for micro_batch in _micro_batches(source):
             shown, target = _images(trainer, micro_batch, augment), batches.target_of(micro_batch.batch)
             images += shown
             captions += [
@@ -44,8 +45,8 @@ def save_mistakes(trainer: Trainer, data: Any, path: str | PathLike[str], count:
     """Draw the `count` rows that the model gets most wrong, as "label → prediction". Returns their numbers."""
     worst: list[tuple[float, int, str, Tensor]] = []
     executor, first = trainer._parts.eager_executors(trainer._parts.config)[0], 0
-    with _reading(trainer, data, count, shuffle=False) as (micro_batches, names):
-        for micro_batch in micro_batches:
+    with _reading(trainer, data, count, shuffle=False) as (source, names):
+        for micro_batch in _micro_batches(source):
             images = _images(trainer, micro_batch, None)
             errors, targets, guesses = _errors(executor.forward(micro_batch, with_loss=True), len(images))
             for row in errors.nan_to_num(math.inf).topk(min(count, len(errors))).indices.tolist():
@@ -53,14 +54,20 @@ def save_mistakes(trainer: Trainer, data: Any, path: str | PathLike[str], count:
                     caption = f"{_caption(targets[row], names)}\n→ {_caption(guesses[row], names)}"
                     worst.append((float(errors[row]), first + row, caption, images[row].clone()))
             worst, first = sorted(worst, key=lambda each: -each[0])[:count], first + len(images)
+        numbers = _row_numbers(source, first)
     _draw([image for *_, image in worst], [caption for _, _, caption, _ in worst], path)
-    return [row for _, row, _, _ in worst]
+    return [numbers[place] for _, place, _, _ in worst]
+
+
+def _row_numbers(source: Source, count: int) -> Sequence[int]:
+    """In the whole data, of the rows that were read. A subset or a sampler may have picked them."""
+    if isinstance(source, Rows) and source.cuts.keys is None and len(source.cuts.index) == count:
+        return source.cuts.index.tolist()
+    return range(count)
 
 
 @contextmanager
-def _reading(
-    trainer: Trainer, data: Any, count: int, shuffle: bool
-) -> Iterator[tuple[Iterator[MicroBatch], list[str]]]:
+def _reading(trainer: Trainer, data: Any, count: int, shuffle: bool) -> Iterator[tuple[Source, list[str]]]:
     check_counts(count=count)
     parts = trainer._parts
     if count > _MOST or parts.world.size > 1:
@@ -70,7 +77,7 @@ def _reading(
             parts.check_weights_for(source)
         with parts.evaluating(), torch.no_grad():
             source.start(0)
-            yield _micro_batches(source), parts.state.classes or classes.of(data)
+            yield source, parts.state.classes or classes.of(data)
 
 
 def _micro_batches(source: Source) -> Iterator[MicroBatch]:

@@ -7,6 +7,7 @@ have weights, each torch loss takes them in.
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,6 +143,13 @@ def call(
     with _Watcher(findings):
         loss = call_user(criterion, output, target)
     return loss, findings
+
+
+def call_model(model: Callable[[Any], Any], batch: Any) -> tuple[Any, Findings]:
+    """A model that calls a loss by itself, on scores and labels that it makes on the way."""
+    findings = Findings((), (), (), None)
+    with _Watcher(findings):
+        return model(batch), findings
 
 
 class _Watcher(TorchFunctionMode):

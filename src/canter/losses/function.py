@@ -11,7 +11,7 @@ from canter.core.batches import MicroBatch
 from canter.core.errors import call_user
 from canter.losses import carry, criterion, declared, results, tokens
 from canter.losses import weights as weighted
-from canter.losses.criterion import ClassFacts
+from canter.losses.criterion import ClassFacts, Term
 from canter.losses.objective import Loss, Objective, has_carry
 from canter.losses.results import LossOutput
 from canter.losses.torch_losses import IGNORED, LabelRange
@@ -46,6 +46,7 @@ class LossFn:
         # Whether the model's logits are for the next label: the answers that its losses so far leave possible.
         self.shifts: list[bool] = [False, True]
         self.called = False  # a Hugging Face model settles some of its own settings in its first call
+        self.is_watched = False  # only the torch loss that such a model calls shows what its loss is over
 
     def __call__(self, micro_batch: MicroBatch, training: bool) -> LossOutput:
         if self.loss is None:
@@ -195,7 +196,11 @@ class LossFn:
     def _own_loss(self, micro_batch: MicroBatch, batch: Any) -> LossOutput:
         """`batch` is the micro-batch's, preprocessed."""
         micro_batch = MicroBatch(batch, micro_batch.told_rows, micro_batch.weights)
-        result, by_row = self._call_model(batch), self.by_row or micro_batch.weights is not None
+        by_row = self.by_row or micro_batch.weights is not None
+        if self.needs_eager_call or self.is_watched:
+            result, findings = criterion.call_model(self._call_model, batch)
+        else:
+            result, findings = self._call_model(batch), None
         is_hugging_face = self.hugging_face and isinstance(batch, Mapping) and isinstance(result, Mapping)
         if self.needs_eager_call and not is_hugging_face:
             self.called, self.shifts = True, []  # it is wrapped in a model that reads its outputs by itself
@@ -205,11 +210,16 @@ class LossFn:
         target = batch.get("labels") if isinstance(batch, Mapping) else batches.target_of(batch)
         if is_hugging_face and micro_batch.weights is None:
             batch_loss = LossOutput(found.mean, None, found.output, target, found.logs or {})
-            return self._hugging_face(result, batch_loss, micro_batch)
+            return self._hugging_face(result, batch_loss, micro_batch, findings and findings.term(found.mean))
         return results.of_objective(Loss(found.mean, None, found.output, target, found.logs), micro_batch, by_row)
 
-    def _hugging_face(self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch) -> LossOutput:
-        """Fill in the count of labels, and pair each label with the logits that are for it."""
+    def _hugging_face(
+        self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch, term: Term | None
+    ) -> LossOutput:
+        """Fill in the count of labels, and pair each label with the logits that are for it.
+
+        `term` is the model's loss, if it was seen to be one of torch's.
+        """
         logits, labels = batch_loss.output, batch_loss.target
         by_class = isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape == logits.shape[:-1]
         by_class = by_class and not labels.is_floating_point() and logits.shape[-1] > 1
@@ -219,6 +229,8 @@ class LossFn:
             self.shifts = (
                 tokens.possible_shifts(self.model, result, batch_loss.loss, logits, labels) if sequences else [False]
             )
+            goes_by_rows = term is None or not (term.summed or isinstance(term.count, Tensor))
+            self.is_watched = not (goes_by_rows or (by_class and self.shifts))
         if by_class and self.shifts:
             batch_loss.output = logits.flatten(0, -2)
             batch_loss.target = (tokens.shifted(labels) if self.shifts[0] else labels).flatten()
@@ -227,6 +239,8 @@ class LossFn:
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         kind = {"multi_label_classification": "binary logits", "regression": "estimates"}.get(problem or "")
         batch_loss.count, batch_loss.facts = batches.rows_for_loss(micro_batch), ClassFacts(kind, relabelled=by_class)
+        if self.is_watched and term is not None:
+            batch_loss.count, batch_loss.summed = batch_loss.count if term.summed else term.count, term.summed
         return batch_loss
 
 

@@ -1,5 +1,6 @@
-"""Which label each of a Hugging Face model's logits is for. Its class name does not tell, but its own loss does."""
+"""Hugging Face models: their labels, and which logits each is for. A class's name does not tell, but its loss does."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ def without_cache(output: Any) -> Any:
     if not (isinstance(output, dict) and is_hugging_face(output) and any(key in _CACHE_FIELDS for key in output)):
         return output
     return type(output)(**{key: value for key, value in output.items() if key not in _CACHE_FIELDS})
+
+
+def without_labels(model: nn.Module, inputs: Any) -> Any:
+    """A Hugging Face model takes labels only for its loss, unless it must make its decoder's inputs from them."""
+    if not (isinstance(inputs, Mapping) and is_hugging_face(model)):
+        return inputs
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    needs_them = has_decoder and "decoder_input_ids" not in inputs
+    return inputs if needs_them else {key: value for key, value in inputs.items() if key != "labels"}
 
 
 def shifted(labels: Tensor) -> Tensor:

@@ -131,7 +131,8 @@ class Function:
                 f"metrics[{name!r}] must be a canter metric such as Accuracy(), a torchmetrics object or a "
                 f"function (output, target), but it is {function!r}."
             )
-        if getattr(function, "__module__", "").startswith("sklearn."):
+        inner = function.func if isinstance(function, partial) else function
+        if getattr(inner, "__module__", "").startswith("sklearn."):
             raise TypeError(
                 f"metrics[{name!r}] is from scikit-learn, which takes (target, output) for a whole set. Wrap "
                 "it in canter.metrics.Whole."

@@ -13,6 +13,7 @@ from torch.export.passes import move_to_device_pass
 
 from canter.core import nested
 from canter.core.errors import ExportError
+from canter.losses import tokens
 from canter.losses.function import LossFn
 from canter.runs import files
 
@@ -45,11 +46,13 @@ def _plain(tree: Any) -> Any:
     return tree
 
 
-def export(loss_fn: LossFn, inputs: Any, path: Path) -> None:
-    """The model must be in eval mode. `inputs` are a batch of them."""
+def export(loss_fn: LossFn, inputs: Any, path: Path, are_named: bool) -> None:
+    """The model must be in eval mode. `inputs` are a batch of them. `are_named`: the user has picked them."""
     inputs = _plain(inputs)
     if isinstance(inputs, (tuple, list)) and len(inputs) == 1 and isinstance(inputs[0], dict):
         inputs = inputs[0]
+    if not are_named and loss_fn.preprocess is None:
+        inputs = tokens.without_labels(loss_fn.model, inputs)
     if not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in nested.leaves(inputs)):
         raise ValueError(f"An example must be tensors with a row for each sample, but it is {nested.sketch(inputs)}.")
     args, kwargs = _with_rows(inputs, _TRACED_ROWS)

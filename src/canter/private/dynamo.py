@@ -59,6 +59,16 @@ def _with_fixed_layer_settings(wrap_float: Callable[..., Any]) -> Callable[..., 
     return wrap
 
 
+def _cross_entropy_loss(*settings: Any, **named: Any) -> Callable[..., Tensor]:
+    """`nn.CrossEntropyLoss` has the settings of torch's function, in the same order."""
+    return lambda input, target: nn.functional.cross_entropy(input, target, *settings, **named)
+
+
+def _make_cross_entropy_loss(kind: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo's own stand-in for one that is made in traced code passes by torch function modes, which count labels."""
+    return torch._dynamo.variables.UserFunctionVariable(_cross_entropy_loss).call_function(translator, args, kwargs)
+
+
 class Guarded:
     """Calls `fn` through Dynamo, which hands each new graph to `backend` and from then on checks its guards.
 
@@ -102,6 +112,8 @@ class Guarded:
                 builder = torch._dynamo.variables.builder.VariableBuilder
                 wrap_float = _with_fixed_layer_settings(builder.wrap_symfloat)
                 stack.enter_context(patch.object(builder, "wrap_symfloat", wrap_float))
+                classes = torch._dynamo.variables.UserDefinedClassVariable
+                stack.enter_context(patch.object(classes, "_call_cross_entropy_loss", _make_cross_entropy_loss))
                 return self.call(*args)
         finally:
             for name in self.recurrent:

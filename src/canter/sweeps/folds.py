@@ -39,7 +39,7 @@ def of(folds: Any, data: Batches) -> tuple[list[Fold], int]:
         )
     found = []
     for at, pair in enumerate(pairs):
-        train, held_out = (subsets.read(part, len(rows), f"Fold {at}").numpy() for part in pair)
+        train, held_out = (subsets.read(part, data.rows, len(rows), f"Fold {at}").numpy() for part in pair)
         if len(both := np.intersect1d(train, held_out)):
             raise ValueError(f"Fold {at} both trains on row {both[0]} and holds it out.")
         found.append((train, held_out))

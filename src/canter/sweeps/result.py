@@ -60,7 +60,7 @@ class SweepResult:
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The setting with the best mean, as keywords for `build`. None if every setting had a run that failed."""
+        """The grid's values in the setting with the best mean. None if every setting had a run that failed."""
         if self._leader is None or math.isnan(self._setting(self._leader).mean(self.figure)):
             return None
         return dict(self._by_setting[self._leader][0].settings)
@@ -173,10 +173,17 @@ class SweepResult:
 
 
 def _applied(apply: Callable[[Any], Any] | None, output: Any) -> Any:
+    """One run's outputs, as they are to be averaged."""
     if apply is not None:
-        return apply(output)
-    if isinstance(output, Mapping) and "loss" in output:  # a model that is given labels may add each batch's loss
-        return {name: value for name, value in output.items() if name != "loss"}
+        output = apply(output)
+    elif isinstance(output, Mapping) and "loss" in output:  # a model that is given labels may add each batch's loss
+        output = {name: value for name, value in output.items() if name != "loss"}
+    for leaf in nested.leaves(output):
+        if not (leaf is None or isinstance(leaf, torch.Tensor)):
+            raise TypeError(
+                f"Only tensors can be averaged over runs, but the outputs hold a {type(leaf).__name__}. Give an "
+                "apply= that returns tensors, and convert the result."
+            )
     return output
 
 

@@ -210,7 +210,8 @@ class LossFn:
         target = batch.get("labels") if isinstance(batch, Mapping) else batches.target_of(batch)
         if is_hugging_face and micro_batch.weights is None:
             batch_loss = LossOutput(found.mean, None, found.output, target, found.logs or {})
-            return self._hugging_face(result, batch_loss, micro_batch, findings and findings.term(found.mean))
+            term = None if findings is None else findings.term(found.mean)
+            return self._hugging_face(result, batch_loss, micro_batch, term)
         return results.of_objective(Loss(found.mean, None, found.output, target, found.logs), micro_batch, by_row)
 
     def _hugging_face(

@@ -66,7 +66,8 @@ def _cross_entropy_loss(*settings: Any, **named: Any) -> Callable[..., Tensor]:
 
 def _make_cross_entropy_loss(kind: Any, translator: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo's own stand-in for one that is made in traced code passes by torch function modes, which count labels."""
-    return torch._dynamo.variables.UserFunctionVariable(_cross_entropy_loss).call_function(translator, args, kwargs)
+    make = torch._dynamo.variables.UserFunctionVariable(_cross_entropy_loss)  # type: ignore[arg-type]
+    return make.call_function(translator, args, kwargs)
 
 
 class Guarded:

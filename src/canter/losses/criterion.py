@@ -147,7 +147,8 @@ def call(
 
 def call_model(model: Callable[[Any], Any], batch: Any) -> tuple[Any, Findings]:
     """A model that calls a loss by itself, on scores and labels that it makes on the way."""
-    findings = Findings((), (), (), None)
+    findings = Findings(None, None, (), None)
+    findings.roles, findings.very = [], []  # no tensor is known to be the output or the target
     with _Watcher(findings):
         return model(batch), findings
 

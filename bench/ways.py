@@ -121,7 +121,7 @@ def _tuned(workload, batches, accumulate=1, hooks=()):
 def _ours(workload, data, **options):
     model, optimizer = workload.start()
     trainer = canter.Trainer(model, F.cross_entropy, optimizer, progress=False, device="cpu", **options)
-    return trainer.iterate(data).__next__
+    return trainer.iterate(data, epochs=10**6).__next__
 
 
 class _Log(canter.Hook):

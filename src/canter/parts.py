@@ -116,12 +116,13 @@ class Parts:
         carries = bool(self.state.carries)
         shuffle = not carries if shuffle is None else bool(shuffle)
         context = Context(self._placement(), self.world, self.seed, self._bar, training=True, shuffle=shuffle)
-        context = replace(context, no_lone_row=norms, in_sequence=carries, classes=tuple(classes.of(given)))
+        names = classes.for_training(given, self.state.classes)
+        context = replace(context, no_lone_row=norms, in_sequence=carries, classes=tuple(names))
         source = data.open_source(given, batch_size, context)
         if source.weights is not None:
             self.state.sums.check_takes_weights()
         _move([each for each in source.augment or () if isinstance(each, nn.Module)], self.world.device)
-        self.state.classes[:] = classes.of(given) or self.state.classes
+        self.state.classes[:] = names
         self.fit_batch_size = val_batch_size or source.batch_size or self.fit_batch_size
         return source
 

@@ -50,6 +50,7 @@ SHUFFLED = pd.DataFrame(X.numpy()).sample(frac=1, random_state=0)
     [
         ((SHUFFLED, pd.Series(Y.numpy())), {}, "different orders"),
         (canter.Batches((SHUFFLED, Y), 2, subset=pd.Series(Y.numpy()) > 0), {"batch_size": None}, "different orders"),
+        (canter.Batches((SHUFFLED, Y), 2, subset=SHUFFLED.index[:4]), {"batch_size": None}, "is a pandas Index"),
         ((X, MASKED), {}, r"data\[1\] has masked values"),
         ([(X, MASKED)], {"batch_size": None}, "masked"),
         ((X, pl.Series([None, *Y[1:].tolist()])), {}, "missing"),

@@ -89,6 +89,17 @@ def test_validation_that_lacks_a_class_keeps_the_numbering(tmp_path):
         later.evaluate(images.from_folder(tmp_path / "val", 8))
 
 
+def test_numbers_are_kept_in_a_later_fit_and_are_not_guessed_without_one(tmp_path):
+    train = images.from_folder(write_classes(tmp_path / "train"), 8)
+    some, fitted = images.from_folder(write_classes(tmp_path / "some", ["ant", "émeu"]), 8), classifier()
+    with pytest.raises(ValueError, match="scores 3 classes, but these images have 2"):
+        fitted.evaluate(some)
+    named = images.from_folder(tmp_path / "some", 8, classes=train.classes)
+    assert fitted.evaluate(named).tables["c"].support == [4, 0, 4]
+    fitted.fit(train, epochs=1, batch_size=4)
+    assert fitted.fit(some, some, epochs=2, batch_size=4).tables["val/c"].support == [4, 0, 4]
+
+
 def test_broken_files_get_one_error_or_are_skipped(tmp_path, monkeypatch):
     write_classes(tmp_path)
     (tmp_path / "ant/1.png").write_bytes((tmp_path / "ant/1.png").read_bytes()[:48])

@@ -7,7 +7,8 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from support import sgd, trainer
+from support import assert_same, sgd, trainer
+from torch import nn
 
 import canter
 
@@ -85,11 +86,44 @@ def transcriber():
     return model, {"input_values": torch.randn(8, 40), "labels": IDS}
 
 
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bert, self.head = hf.BertModel(hf.BertConfig(**SMALL), add_pooling_layer=False), nn.Linear(16, 3)
+        self.register_buffer("weight", torch.tensor([0.1, 1, 5]))
+
+    def forward(self, input_ids, labels):
+        logits = self.head(sum(self.bert(input_ids, output_hidden_states=True).hidden_states))
+        return {"loss": nn.CrossEntropyLoss(self.weight)(logits.view(-1, 3), labels.view(-1)), "logits": logits}
+
+
+def with_class_weights():
+    labels = IDS % 3
+    labels[:4] = 0  # the weights do not show in the first batch's loss
+    return Tagger(), {"input_ids": IDS, "labels": labels}
+
+
+class BareLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = MODELS["llama"]()
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels).loss
+
+
+def wrapped():
+    return BareLoss(), prompt_tuned()[1]
+
+
 @pytest.mark.parametrize(
     ("make", "compile"),
-    [(prompt_tuned, False), (segmenter, False), (segmenter, "traced"), (transcriber, False), (transcriber, "traced")],
+    [
+        *((make, False) for make in (prompt_tuned, segmenter, transcriber, with_class_weights, wrapped)),
+        *((make, "traced") for make in (segmenter, transcriber, with_class_weights)),
+    ],
 )
-def test_labels_that_the_logits_do_not_match_are_counted_by_the_torch_loss(make, compile):
+def test_the_torch_loss_that_a_model_calls_gives_the_count(make, compile):
     model, data = make()
     for module in model.modules():  # so that it trains without dropout, and with no statistics of a batch
         module.train = lambda mode=True, module=module: module
@@ -99,7 +133,7 @@ def test_labels_that_the_logits_do_not_match_are_counted_by_the_torch_loss(make,
     history = fitted.fit(data, epochs=3, batch_size=4, shuffle=False)
     for reported in history["train/loss"]:
         twin.zero_grad()
-        (loss := twin(**data).loss).backward()
+        (loss := twin(**data) if make is wrapped else twin(**data)["loss"]).backward()
         sgd(twin).step()
         assert reported == pytest.approx(loss.item() / (8 if make is transcriber else 1), rel=1e-3)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-3)
@@ -113,3 +147,21 @@ def test_an_export_takes_no_labels_unless_they_are_named(tmp_path):
     torch.testing.assert_close(found, {"logits": model(IDS).logits})
     canter.Trainer(model).export(tmp_path / "named.pt2", data, inputs=list(data))
     assert "loss" in torch.export.load(tmp_path / "named.pt2").module()(**data)
+
+
+def test_a_question_with_no_answer_adds_nothing():
+    model, places = hf.BertForQuestionAnswering(hf.BertConfig(**SMALL)).eval(), torch.tensor([99, 99, 1, 2, 3, 4, 5, 6])
+    data = {"input_ids": IDS, "start_positions": places, "end_positions": places}
+    assert trainer(model, None).evaluate(data, 1)["loss"] == pytest.approx(model(**data).loss.item())
+
+
+def test_a_model_that_installs_hooks_in_its_first_call_resumes(tmp_path):
+    def run(path, epochs):
+        torch.manual_seed(0)
+        model, data = with_class_weights()
+        fitted = trainer(model, None, run_dir=path)
+        fitted.fit(data, epochs=epochs, batch_size=4)
+        return fitted
+
+    run(tmp_path, 1)
+    assert_same(run(tmp_path, 2), run(None, 2))

@@ -17,6 +17,20 @@ def of(data: Any) -> list[str]:
     return list(data.classes) if hasattr(type(data), "renumbered") else []
 
 
+def numbered_by_sorting(data: Any) -> list[str]:
+    """Its classes, unless the user has said what their numbers are."""
+    if isinstance(data, (Batches, Subset, DataLoader)):
+        return numbered_by_sorting(data.rows if isinstance(data, Batches) else data.dataset)
+    if isinstance(data, ConcatDataset):
+        return of(data) if all(map(numbered_by_sorting, data.datasets)) else []
+    return [] if getattr(data, "numbers_are_given", False) else of(data)
+
+
+def for_training(data: Any, trained: list[str]) -> list[str]:
+    """A later fit on some of the classes keeps the numbers that the model has learnt."""
+    return list(trained) if set(of(data)) <= set(trained) else of(data)
+
+
 def numbered_as(data: Any, trained: list[str]) -> Any:
     """Validation data that lacks a class would give the later ones other numbers than training did."""
     if not trained or _is_numbered_as(data, trained):

@@ -313,9 +313,13 @@ def check_indexes(indexes: dict[str, Any]) -> None:
             )
 
 
+def first_table(rows: Any) -> Any:
+    """The first part of the data that is a pandas frame or series, if any is."""
+    parts = rows.values() if isinstance(rows, Mapping) else rows if isinstance(rows, tuple) else (rows,)
+    return next((each for each in parts if hasattr(each, "iloc")), None)
+
+
 def check_index_of(name: str, given: Any, rows: Any) -> None:
     """`given` has a value for each row of the data."""
-    parts = rows.values() if isinstance(rows, Mapping) else rows if isinstance(rows, tuple) else (rows,)
-    tables = [each for each in parts if hasattr(each, "iloc")]
-    if tables and hasattr(given, "iloc"):
-        check_indexes({"The data": tables[0].index, name: given.index})
+    if hasattr(given, "iloc") and (table := first_table(rows)) is not None:
+        check_indexes({"The data": table.index, name: given.index})

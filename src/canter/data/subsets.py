@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from canter.data.columns import check_index_of
+from canter.data.columns import check_index_of, first_table
 
 
 def read(given: Any, data: Any, rows: int, name: str = "subset") -> Tensor:
@@ -15,6 +15,12 @@ def read(given: Any, data: Any, rows: int, name: str = "subset") -> Tensor:
     if index.dtype == bool and index.shape == (rows,):
         check_index_of(name, given, data)
         index = np.flatnonzero(index)
+    table = first_table(data) if hasattr(given, "get_indexer") else None  # as a pandas Index has
+    if table is not None and not np.array_equal(table.index, np.arange(rows)):
+        raise ValueError(
+            f"{name} is a pandas Index, but the data's index is not its row numbers. For the rows with those labels "
+            "give data.index.isin(labels), and for row numbers an array."
+        )
     if not index.size:
         raise ValueError(f"{name} has no rows.")
     if index.dtype.kind not in "iu" or index.ndim != 1 or index.min() < 0 or index.max() >= rows:

@@ -54,6 +54,7 @@ class Images(Dataset[Any]):
             self.skipped, self.paths = list(faults), [path for path in paths if path not in faults]
             labels = labels and [label for path, label in zip(paths, labels) if path not in faults]
         self.classes = [_composed(str(name)) for name in (sorted(set(labels or ())) if classes is None else classes)]
+        self.numbers_are_given = classes is not None
         self.targets = None if labels is None else _numbered(map(str, labels), self.classes)
 
     def __len__(self) -> int:

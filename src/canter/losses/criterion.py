@@ -111,13 +111,18 @@ class Findings:
             return any(map(self.is_unweighted, value))
         return isinstance(value, Tensor) and any(known is value for known in self.unweighted)
 
-    def has_an_empty_mean(self) -> Any:
-        """Whether some torch loss was a mean over nothing, which is NaN."""
+    def unless_empty(self, loss: Any, count: Any) -> Any:
+        """`count`, or 0 if the loss is NaN because some torch loss was a mean over nothing."""
         empty: Any = False
         for term in self.terms:
             if isinstance(term.count, Tensor):
                 empty = (term.count == 0) | empty
-        return empty
+        is_possible = isinstance(empty, Tensor) and isinstance(loss, Tensor)
+        return count * ~(empty & loss.isnan().any()) if is_possible else count
+
+    @property
+    def may_count_otherwise_than_rows(self) -> bool:
+        return any(term.summed or isinstance(term.count, Tensor) for term in self.terms)
 
     def term(self, value: Any) -> Term | None:
         for term in self.terms:
@@ -149,7 +154,7 @@ def call_model(model: Callable[[Any], Any], batch: Any) -> tuple[Any, Findings]:
     """A model that calls a loss by itself, on scores and labels that it makes on the way."""
     findings = Findings(None, None, (), None)
     findings.roles, findings.very = [], []  # no tensor is known to be the output or the target
-    with _Watcher(findings):
+    with _ModelWatcher(findings):
         return model(batch), findings
 
 
@@ -165,6 +170,15 @@ class _Watcher(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling():
             arguments = _as_called(func, arguments)
         return _loss(self.findings, func, arguments)
+
+
+class _ModelWatcher(_Watcher):
+    """Nothing that a model does before its first loss need be looked at."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.findings.terms or func in torch_losses.ALL:
+            return _Watcher.__torch_function__(self, func, types, args, kwargs)
+        return call_user(func, *args, **(kwargs or {}))
 
 
 def _as_called(loss: Any, arguments: Arguments) -> Arguments:

@@ -174,10 +174,7 @@ class LossFn:
             )
         if divides:
             return LossOutput(loss / count, count, output, target, facts=found.facts)
-        has_empty_mean = found.has_an_empty_mean()
-        if isinstance(has_empty_mean, Tensor) and isinstance(loss, Tensor):
-            count = count * ~(has_empty_mean & loss.isnan().any())  # all its labels are ignored: it adds nothing
-        return LossOutput(loss, count, output, target, summed=summed, facts=found.facts)
+        return LossOutput(loss, found.unless_empty(loss, count), output, target, summed=summed, facts=found.facts)
 
     def _objective(self, objective: Objective, micro_batch: MicroBatch, training: bool) -> LossOutput:
         fn = objective.fn if training or objective.eval is None else objective.eval
@@ -196,53 +193,59 @@ class LossFn:
     def _own_loss(self, micro_batch: MicroBatch, batch: Any) -> LossOutput:
         """`batch` is the micro-batch's, preprocessed."""
         micro_batch = MicroBatch(batch, micro_batch.told_rows, micro_batch.weights)
-        by_row = self.by_row or micro_batch.weights is not None
-        if self.needs_eager_call or self.is_watched:
+        by_row, is_learning = self.by_row or micro_batch.weights is not None, self.needs_eager_call
+        if is_learning or self.is_watched:
             result, findings = criterion.call_model(self._call_model, batch)
         else:
             result, findings = self._call_model(batch), None
         is_hugging_face = self.hugging_face and isinstance(batch, Mapping) and isinstance(result, Mapping)
-        if self.needs_eager_call and not is_hugging_face:
+        if is_learning and not is_hugging_face:
             self.called, self.shifts = True, []  # it is wrapped in a model that reads its outputs by itself
         found = results.of_model(result, batches.rows_for_loss(micro_batch) if by_row else None)
         if isinstance(result, Loss):
             return results.of_objective(found, micro_batch, by_row)
         target = batch.get("labels") if isinstance(batch, Mapping) else batches.target_of(batch)
+        term = None if findings is None else findings.term(found.mean)
         if is_hugging_face and micro_batch.weights is None:
             batch_loss = LossOutput(found.mean, None, found.output, target, found.logs or {})
-            term = None if findings is None else findings.term(found.mean)
-            return self._hugging_face(result, batch_loss, micro_batch, term)
-        return results.of_objective(Loss(found.mean, None, found.output, target, found.logs), micro_batch, by_row)
+            has_counted = self._hugging_face(result, batch_loss, micro_batch, term)
+        else:
+            own = Loss(found.mean, None, found.output, target, found.logs)
+            batch_loss, has_counted = results.of_objective(own, micro_batch, by_row), micro_batch.weights is not None
+        if findings is None:
+            return batch_loss
+        if is_learning:
+            self.is_watched = not has_counted and findings.may_count_otherwise_than_rows
+        if self.is_watched and not has_counted:
+            batch_loss.summed = term is not None and term.summed
+            count = batches.rows_for_loss(micro_batch) if term is None or term.summed else term.count
+            batch_loss.count = findings.unless_empty(batch_loss.loss, count)
+        return batch_loss
 
-    def _hugging_face(
-        self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch, term: Term | None
-    ) -> LossOutput:
-        """Fill in the count of labels, and pair each label with the logits that are for it.
+    def _hugging_face(self, result: Any, batch_loss: LossOutput, micro_batch: MicroBatch, term: Term | None) -> bool:
+        """Pair each label with the logits that are for it, and fill in a count. Returns whether that is the loss's own.
 
         `term` is the model's loss, if it was seen to be one of torch's.
         """
         logits, labels = batch_loss.output, batch_loss.target
         by_class = isinstance(logits, Tensor) and isinstance(labels, Tensor) and labels.shape == logits.shape[:-1]
         by_class = by_class and not labels.is_floating_point() and logits.shape[-1] > 1
+        _, class_weights, ignored = (None, None, IGNORED) if term is None else term.over
+        if by_class and ignored != IGNORED:
+            labels = labels.masked_fill(labels == ignored, IGNORED)
         if self.needs_eager_call:
-            self.called = True
-            sequences = by_class and labels.dim() > 1
-            self.shifts = (
-                tokens.possible_shifts(self.model, result, batch_loss.loss, logits, labels) if sequences else [False]
-            )
-            goes_by_rows = term is None or not (term.summed or isinstance(term.count, Tensor))
-            self.is_watched = not (goes_by_rows or (by_class and self.shifts))
+            self.called, self.shifts = True, [False]
+            if by_class and labels.dim() > 1:
+                self.shifts = tokens.possible_shifts(self.model, result, batch_loss.loss, logits, labels, class_weights)
         if by_class and self.shifts:
             batch_loss.output = logits.flatten(0, -2)
             batch_loss.target = (tokens.shifted(labels) if self.shifts[0] else labels).flatten()
             batch_loss.count, batch_loss.facts = (batch_loss.target != IGNORED).sum(), ClassFacts("logits")
-            return batch_loss
+            return term is None or (class_weights is None and ignored == IGNORED and not term.summed)
         problem = getattr(getattr(self.model, "config", None), "problem_type", None)
         kind = {"multi_label_classification": "binary logits", "regression": "estimates"}.get(problem or "")
         batch_loss.count, batch_loss.facts = batches.rows_for_loss(micro_batch), ClassFacts(kind, relabelled=by_class)
-        if self.is_watched and term is not None:
-            batch_loss.count, batch_loss.summed = batch_loss.count if term.summed else term.count, term.summed
-        return batch_loss
+        return False
 
 
 def _first_layer(model: nn.Module) -> Any:

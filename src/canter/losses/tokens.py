@@ -38,16 +38,21 @@ def shifted(labels: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def possible_shifts(model: nn.Module, result: Any, loss: Tensor, logits: Tensor, labels: Tensor) -> list[bool]:
-    """Those of "not shifted" (False) and "shifted" (True) under which the cross-entropy is the model's loss."""
+def possible_shifts(
+    model: nn.Module, result: Any, loss: Tensor, logits: Tensor, labels: Tensor, weight: Tensor | None
+) -> list[bool]:
+    """Those of "not shifted" (False) and "shifted" (True) under which the cross-entropy is the model's loss.
+
+    `weight` is that of each class, if the model's loss has them.
+    """
     log_probabilities = logits.float().log_softmax(-1).flatten(0, -2)
-    losses = [loss.float()]
+    losses, weight = [loss.float()], None if weight is None else weight.float()
     if isinstance(balance := getattr(result, "aux_loss", None), Tensor):  # a mixture of experts adds this term
         losses.append(losses[0] - balance * getattr(model, "router_aux_loss_coef", 0))
     close = {"rtol": 8 * max(torch.finfo(loss.dtype).eps / 4, 2e-6), "atol": 1e-6, "equal_nan": True}
     found = []
     for shift in (False, True):
-        ours = F.nll_loss(log_probabilities, (shifted(labels) if shift else labels).flatten())
+        ours = F.nll_loss(log_probabilities, (shifted(labels) if shift else labels).flatten(), weight)
         if any(torch.allclose(ours, each, **close) for each in losses):  # type: ignore[arg-type]
             found.append(shift)
     return found

@@ -10,6 +10,7 @@ from canter.core import nested, seeds
 from canter.core.batches import MicroBatch
 from canter.core.signals import StopRequest
 from canter.core.tensors import has_lazy_layers
+from canter.data import classes
 from canter.data.source import Source
 from canter.execution.reader import Reader
 from canter.history.records import Figures
@@ -46,6 +47,8 @@ def evaluate(
                 if may_stop and may_stop.signal:
                     return None
                 if micro_batch is not None:
+                    if not rows:
+                        _check_numbering(readers[0], source, micro_batch)
                     rows += micro_batch.rows
                     for reader in readers:
                         _add_batch(reader, micro_batch, sums, hooks, split)
@@ -60,6 +63,19 @@ def evaluate(
         raise ValueError(f"{what} has nothing to count: every label is ignored, or every weight is 0.")
     figures.seconds_per_sample = (time.perf_counter() - began) / max(1, sum(config.world.gather(rows)))
     return figures
+
+
+def _check_numbering(reader: Reader, source: Source, first: MicroBatch) -> None:
+    """Where training gave no names, images that lack a class would have other numbers than the model has learnt."""
+    names = [] if source.context.classes else classes.numbered_by_sorting(source.data)
+    if not names or not reader.phase.loss_fn.has_criterion or reader.eager.config.sharded:
+        return
+    scored = reader.eager.forward(first, with_loss=True).facts.classes
+    if scored is not None and scored > len(names):
+        raise ValueError(
+            f"The model scores {scored} classes, but these images have {len(names)}, and no training data has named "
+            "them. Read the images with classes=[...], in the order of the model's scores."
+        )
 
 
 def _add_batch(reader: Reader, micro_batch: MicroBatch, sums: MetricSums, hooks: Hooks, split: str | None) -> None:

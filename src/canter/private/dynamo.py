@@ -59,14 +59,17 @@ def _with_fixed_layer_settings(wrap_float: Callable[..., Any]) -> Callable[..., 
     return wrap
 
 
-def _cross_entropy_loss(*settings: Any, **named: Any) -> Callable[..., Tensor]:
-    """`nn.CrossEntropyLoss` has the settings of torch's function, in the same order."""
-    return lambda input, target: nn.functional.cross_entropy(input, target, *settings, **named)
+class _CrossEntropyLoss(nn.CrossEntropyLoss):
+    """Dynamo has a stand-in for torch's class, which passes by the torch function modes that count labels."""
+
+
+def _new_cross_entropy_loss(*settings: Any, **named: Any) -> nn.Module:
+    return _CrossEntropyLoss(*settings, **named)
 
 
 def _make_cross_entropy_loss(kind: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo's own stand-in for one that is made in traced code passes by torch function modes, which count labels."""
-    make = torch._dynamo.variables.UserFunctionVariable(_cross_entropy_loss)  # type: ignore[arg-type]
+    """In place of Dynamo's way to make an `nn.CrossEntropyLoss` in traced code."""
+    make = torch._dynamo.variables.UserFunctionVariable(_new_cross_entropy_loss)  # type: ignore[arg-type]
     return make.call_function(translator, args, kwargs)
 
 

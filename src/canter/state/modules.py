@@ -11,6 +11,9 @@ from canter.core.errors import RunError
 from canter.core.tensors import identity, is_set, is_sharded, split_like
 from canter.private.eager import COMPILED_CHILD, plain_name
 
+# Hugging Face models install hooks in their first call, and note that in a flag. No save holds the hooks themselves.
+_ABOUT_HOOKS = "hooks_installed"
+
 
 def weights(model: nn.Module) -> dict[str, Any]:
     return {plain_name(key): value for key, value in model.state_dict().items() if not nn.parameter.is_lazy(value)}
@@ -136,7 +139,7 @@ class ModuleState:
         numbers = {} if state["numbers"] is None else self.original | {(p, n): v for p, n, v in state["numbers"]}
         for (path, name), value in numbers.items():
             now = vars(modules[path]).get(name) if path in modules else value
-            if now != value and now == self.left.get((path, name)):
+            if now != value and now == self.left.get((path, name)) and not name.endswith(_ABOUT_HOOKS):
                 setattr(modules[path], name, value)
                 self.left = self.left | {(path, name): value}
 

@@ -221,11 +221,18 @@ def test_a_hugging_face_model_counts_its_tokens(compile):
     assert fitted.predict({"input_ids": ids}, 3).logits.shape == (4, 6, 11)
 
 
-def test_a_loss_module_that_is_made_in_the_criterion_counts_its_labels(compile):
+def ignoring_afterwards(output, target):
+    loss = nn.CrossEntropyLoss()
+    loss.ignore_index = 2
+    return loss.forward(output, target)
+
+
+@pytest.mark.parametrize("criterion", [lambda o, t: nn.CrossEntropyLoss(ignore_index=2)(o, t), ignoring_afterwards])
+def test_a_loss_module_that_is_made_in_the_criterion_counts_its_labels(criterion, compile):
     """The first batch ignores no label, so the graph's first check could not tell."""
     x, y = torch.randn(16, 4), torch.tensor([0, 1] * 4 + [0, 2, 2, 2] * 2)
     twin = copy.deepcopy(model := nn.Linear(4, 3))
-    fitted = trainer(model, lambda o, t: nn.CrossEntropyLoss(ignore_index=2)(o, t), accumulate=4, compile=compile)
+    fitted = trainer(model, criterion, accumulate=4, compile=compile)
     history = fitted.fit((x, y), epochs=1, batch_size=4, shuffle=False)
     (loss := nn.CrossEntropyLoss(ignore_index=2)(twin(x), y)).backward()
     sgd(twin).step()

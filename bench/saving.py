@@ -1,7 +1,6 @@
 """What saves cost."""
 
 import os
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import canter
-from bench.fresh import forget_peak
+from bench.fresh import forget_peak, peak_megabytes
 from bench.timing import heads, interleave, row
 from bench.workloads import WORKLOADS
 from canter.runs.writer import RunWriter
@@ -45,10 +44,6 @@ def saving(options):
     _frozen(options)
 
 
-def _megabytes(name):
-    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
-
-
 def _large(options):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(21)))
     optimizer = torch.optim.Adam(model.parameters())
@@ -64,9 +59,9 @@ def _large(options):
             Path(folder, "new.pt").replace(Path(folder, "state.pt"))
 
         forget_peak()
-        before = _megabytes("VmRSS")
+        before = peak_megabytes()
         trainer.save(Path(folder, "save"))
-        extra = _megabytes("VmHWM") - before
+        extra = peak_megabytes() - before
         seconds, _ = interleave(
             {"torch": with_torch, "canter": lambda: trainer.save(Path(folder, "save"))}, options.rounds
         )

@@ -7,9 +7,14 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 from canter.data.options import Batches
 
 
+def _unwrapped(data: Any) -> Any:
+    while isinstance(data, (Batches, Subset, DataLoader)):
+        data = data.rows if isinstance(data, Batches) else data.dataset
+    return data
+
+
 def of(data: Any) -> list[str]:
-    if isinstance(data, (Batches, Subset, DataLoader)):
-        return of(data.rows if isinstance(data, Batches) else data.dataset)
+    data = _unwrapped(data)
     if isinstance(data, ConcatDataset):
         lists = list(map(of, data.datasets))
         every = {name for names in lists for name in names}
@@ -19,8 +24,7 @@ def of(data: Any) -> list[str]:
 
 def numbered_by_sorting(data: Any) -> list[str]:
     """Its classes, unless the user has said what their numbers are."""
-    if isinstance(data, (Batches, Subset, DataLoader)):
-        return numbered_by_sorting(data.rows if isinstance(data, Batches) else data.dataset)
+    data = _unwrapped(data)
     if isinstance(data, ConcatDataset):
         return of(data) if all(map(numbered_by_sorting, data.datasets)) else []
     return [] if getattr(data, "numbers_are_given", False) else of(data)
@@ -28,7 +32,8 @@ def numbered_by_sorting(data: Any) -> list[str]:
 
 def for_training(data: Any, trained: list[str]) -> list[str]:
     """A later fit on some of the classes keeps the numbers that the model has learnt."""
-    return list(trained) if set(of(data)) <= set(trained) else of(data)
+    names = of(data)
+    return list(trained) if set(names) <= set(trained) else names
 
 
 def numbered_as(data: Any, trained: list[str]) -> Any:
